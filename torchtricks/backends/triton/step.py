@@ -47,6 +47,9 @@ from torchtricks.backends.triton.slots import (
     write,
 )
 
+# Off the aligned path each element needs its own address and mask in every tensor, so a whole block spills.
+RAGGED_BLOCK = tl.constexpr(256)
+
 
 @triton.jit
 def whole_blocks_end(addresses: tensor, start: tensor, end: tensor, BLOCK: tl.constexpr) -> tensor:
@@ -231,10 +234,9 @@ def update_kernel(
         middle = whole_blocks_end(addresses, start, end, BLOCK)
         for i in range(start, middle, BLOCK):
             update_block(slot, i, None, common, own, DTYPE, RULE, HAS, FORMAT, MASTER, BLOCK)
-        for i in range(middle, end, BLOCK):
-            update_block(
-                slot, i, i + tl.arange(0, BLOCK) < end, common, own, DTYPE, RULE, HAS, FORMAT, MASTER, BLOCK
-            )
+        for i in range(middle, end, RAGGED_BLOCK):
+            valid = i + tl.arange(0, RAGGED_BLOCK) < end
+            update_block(slot, i, valid, common, own, DTYPE, RULE, HAS, FORMAT, MASTER, RAGGED_BLOCK)
     if tl.load(slot + CONSTRAINED) != 0:
         tl.debug_barrier()
         for channel in range(first, last):
@@ -266,24 +268,8 @@ def grad_square_sum(plan: Plan, device: int, total: Tensor) -> None:
 
 
 def update(plan: Plan, device: int, grad_norm: Tensor | None) -> None:
-    # Left to itself, NVIDIA's assembler stops at 128 registers and spills.
-    nvidia = (
-        not triton.knobs.runtime.interpret
-        and triton.runtime.driver.active.get_current_target().backend == "cuda"
-    )
-    tuning = {"maxnreg": 168} if nvidia else {}
     for table, count, tasks, constants, storage, has_counters in batches(plan, device, True):
-        launch(
-            update_kernel,
-            tasks,
-            table.device,
-            table,
-            count,
-            grad_norm,
-            RULE=plan.rule,
-            **storage,
-            **constants,
-            **tuning,
-        )
+        constants |= storage | {"RULE": plan.rule}
+        launch(update_kernel, tasks, table.device, table, count, grad_norm, **constants)
         if has_counters:
             launch(count_kernel, count, table.device, table, grad_norm, num_warps=1)
