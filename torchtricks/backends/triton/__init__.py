@@ -4,11 +4,12 @@ from triton import __version__ as VERSION
 
 from torchtricks.backends.triton.batch_norm import batch_norm, batch_norm_backward
 from torchtricks.backends.triton.bias_act_dropout import bias_act_dropout, bias_act_dropout_backward
+from torchtricks.backends.triton.grad_norm import grad_square_sum
 from torchtricks.backends.triton.highway import highway, highway_backward
 from torchtricks.backends.triton.layer_norm import layer_norm, layer_norm_backward
 from torchtricks.backends.triton.linear import highway_linear, maxout_linear
 from torchtricks.backends.triton.maxout import maxout, maxout_backward
-from torchtricks.backends.triton.step import grad_square_sum, update
+from torchtricks.backends.triton.step import update
 
 __all__ = [
     "VERSION",

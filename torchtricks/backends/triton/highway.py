@@ -8,8 +8,8 @@ from torch import Tensor
 from triton.language import tensor
 
 from torchtricks.backends.triton.activation import activate, activate_backward, sigmoid
-from torchtricks.backends.triton.launch import launch, number, widened
-from torchtricks.backends.triton.matrix import group_of, locate, part_index
+from torchtricks.backends.triton.launch import number, widened
+from torchtricks.backends.triton.matrix import launch_tiles, locate, part_index
 
 _BLOCK = 1024
 
@@ -109,23 +109,8 @@ def backward_kernel(
 def _launch(kernel: Any, *args: Any) -> None:
     *tensors, packed, width, activation, leak, gate_carries = args
     first: Tensor = tensors[0]
-    constants = {
-        "PACKED": packed,
-        "ACTIVATION": activation,
-        "GATE_CARRIES": gate_carries,
-        "GROUP": group_of(width),
-    }
-    launch(
-        kernel,
-        triton.cdiv(first.numel(), _BLOCK),
-        first.device,
-        *tensors,
-        first.numel(),
-        width,
-        leak,
-        BLOCK=_BLOCK,
-        **constants,
-    )
+    constants = {"PACKED": packed, "ACTIVATION": activation, "GATE_CARRIES": gate_carries}
+    launch_tiles(kernel, first, width, _BLOCK, *tensors, first.numel(), width, leak, **constants)
 
 
 def highway(*args: Any) -> None:

@@ -1,13 +1,20 @@
 """Tiles over a dense [rows, width] result, whose operands' rows may lie further apart."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import tensor
 
+from torchtricks.backends.triton.launch import launch
 
-def group_of(width: int) -> int:
-    """How many consecutive elements always share a row, and an aligned packet."""
-    return min(width & -width, 8)
+
+def launch_tiles(kernel: Any, result: Tensor, width: int, block: int, *args: Any, **constants: Any) -> None:
+    """One program for each `block` elements of `result`."""
+    group = min(width & -width, 8)  # consecutive elements that always share a row, and an aligned packet
+    programs = triton.cdiv(result.numel(), block)
+    launch(kernel, programs, result.device, *args, BLOCK=block, GROUP=group, **constants)
 
 
 @triton.jit

@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
-from torchtricks.backends.triton.launch import launch, widened
-from torchtricks.backends.triton.matrix import group_of, locate, part_index
+from torchtricks.backends.triton.launch import widened
+from torchtricks.backends.triton.matrix import launch_tiles, locate, part_index
 
 
 @triton.jit
@@ -100,25 +100,8 @@ def _launch(
 ) -> None:
     digits = (pieces - 1).bit_length()
     block = max(4096 >> digits, 16) if width == 1 else 1024
-    constants = {
-        "PIECES": pieces,
-        "DIGITS": digits,
-        "ADJACENT": width == 1,
-        "BLOCK": block,
-        "GROUP": group_of(width),
-    }
-    launch(
-        kernel,
-        triton.cdiv(output.numel(), block),
-        input.device,
-        input,
-        output,
-        winners,
-        output.numel(),
-        width,
-        input.numel(),
-        **constants,
-    )
+    args = input, output, winners, output.numel(), width, input.numel()
+    launch_tiles(kernel, output, width, block, *args, PIECES=pieces, DIGITS=digits, ADJACENT=width == 1)
 
 
 def maxout(*args: Any) -> None:

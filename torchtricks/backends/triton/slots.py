@@ -45,6 +45,12 @@ def find_task(table: tensor, count: tensor) -> tuple[tensor, tensor, tensor]:
 
 
 @triton.jit
+def whole_blocks_end(addresses: tensor, start: tensor, end: tensor, BLOCK: tl.constexpr) -> tensor:
+    """Where the aligned whole blocks of [start, end) end."""
+    return tl.where((addresses & 15 == 0) & (start & 7 == 0), start + ((end - start) & -BLOCK), start)
+
+
+@triton.jit
 def pointer(
     slot: tensor, CELL: tl.constexpr, start: tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr
 ) -> tensor:
@@ -85,9 +91,8 @@ def write(slot: tensor, CELL: tl.constexpr, i: tensor, valid: tensor, x: tensor,
 def scales_of(slot: tensor, K: tl.constexpr, i: tensor, BLOCK: tl.constexpr) -> tuple[tensor, tensor]:
     """The addresses of a block's scales, and which exist."""
     index = (i >> 5) + tl.arange(0, BLOCK // 32)
-    return tl.load(slot + SCALES + K).to(tl.pointer_type(tl.uint8)) + index, index * 32 < tl.load(
-        slot + CHANNELS
-    )
+    scales = tl.load(slot + SCALES + K).to(tl.pointer_type(tl.uint8))
+    return scales + index, index * 32 < tl.load(slot + CHANNELS)
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """The multi-tensor optimizer step."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,14 +10,12 @@ from torchtricks.backends.triton import packing, rules
 from torchtricks.backends.triton.launch import launch, root, widened
 from torchtricks.backends.triton.slots import (
     AS_PARAMETER,
-    BFLOAT16,
     CHANNELS,
     CONSTRAINED,
     COUNTER,
     DECOUPLED,
     EMA,
     EMA_DECAY,
-    FLOAT32,
     GRAD,
     HYPERS,
     INNER,
@@ -34,7 +31,6 @@ from torchtricks.backends.triton.slots import (
     REMAINDER,
     SCALES,
     SLOT_CELLS,
-    STATE0,
     WEIGHT_DECAY,
     WIDE_COUNTER,
     batches,
@@ -42,19 +38,14 @@ from torchtricks.backends.triton.slots import (
     pointer,
     read,
     read_integers,
-    scales_of,
     steps_taken,
+    whole_blocks_end,
     write,
 )
+from torchtricks.backends.triton.state import read_state, write_state
 
 # Off the aligned path each element needs its own address and mask in every tensor, so a whole block spills.
 RAGGED_BLOCK = tl.constexpr(256)
-
-
-@triton.jit
-def whole_blocks_end(addresses: tensor, start: tensor, end: tensor, BLOCK: tl.constexpr) -> tensor:
-    """Where the aligned whole blocks of [start, end) end."""
-    return tl.where((addresses & 15 == 0) & (start & 7 == 0), start + ((end - start) & -BLOCK), start)
 
 
 @triton.jit
@@ -65,65 +56,12 @@ def is_skipped(grad_norm: tensor) -> tensor:
     return skipped
 
 
-@triton.jit(do_not_specialize=["count"])
-def grad_squares_kernel(
-    table: tensor, count: tensor, partials: tensor, DTYPE: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
-    slot, start, end = find_task(table, count)
-    middle = whole_blocks_end(tl.load(slot + GRAD), start, end, BLOCK)
-    squares = widened(tl.zeros((BLOCK,), DTYPE))
-    for i in range(start, middle, BLOCK):
-        grad = read(pointer(slot, GRAD, i, DTYPE, True), None, BLOCK)
-        squares += grad * grad
-    for i in range(middle, end, BLOCK):
-        grad = read(pointer(slot, GRAD, i, DTYPE, False), i + tl.arange(0, BLOCK) < end, BLOCK)
-        squares += grad * grad
-    tl.store(partials + tl.program_id(0), tl.sum(squares))
-
-
 @triton.jit
 def average(
     slot: tensor, i: tensor, valid: tensor, weight: tensor, rate: tensor, BLOCK: tl.constexpr
 ) -> None:
     ema = pointer(slot, EMA, i, weight.dtype, valid is None)
     tl.store(ema + tl.arange(0, BLOCK), rules.lerp(read(ema, valid, BLOCK), weight, rate), valid)
-
-
-@triton.jit
-def read_state(
-    slot: tensor, K: tl.constexpr, i: tensor, valid: tensor,
-    DTYPE: tl.constexpr, RULE: tl.constexpr, FORMAT: tl.constexpr, BLOCK: tl.constexpr,
-) -> tensor:  # fmt: skip
-    if FORMAT == INT8:
-        at, exists = scales_of(slot, K, i, BLOCK)
-        codes = read_integers(slot, STATE0 + K, i, valid, tl.int8, BLOCK)
-        x = packing.decode(codes, tl.load(at, exists, 0).to(tl.int32), rules.is_signed(RULE, K))
-    else:
-        stored: tl.constexpr = (
-            DTYPE if FORMAT == AS_PARAMETER else tl.float32 if FORMAT == FLOAT32 else tl.bfloat16
-        )
-        x = read(pointer(slot, STATE0 + K, i, stored, valid is None), valid, BLOCK)
-    return x
-
-
-@triton.jit
-def write_state(
-    slot: tensor, K: tl.constexpr, i: tensor, valid: tensor, x: tensor, hashes: tensor,
-    DTYPE: tl.constexpr, RULE: tl.constexpr, FORMAT: tl.constexpr,
-) -> None:  # fmt: skip
-    if FORMAT == INT8:
-        if valid is not None:
-            x = tl.where(valid, x, 0.0)
-        codes, scales = packing.encode(x, rules.is_signed(RULE, K), packing.noise(hashes, K, 19))
-        at, exists = scales_of(slot, K, i, x.shape[0])
-        write(slot, STATE0 + K, i, valid, codes, tl.int8)
-        tl.store(at, scales.to(tl.uint8), exists)
-    elif FORMAT == BFLOAT16:
-        write(
-            slot, STATE0 + K, i, valid, packing.round_to_bfloat16(x, packing.noise(hashes, K, 16)), tl.int16
-        )
-    else:
-        write(slot, STATE0 + K, i, valid, x, DTYPE if FORMAT == AS_PARAMETER else tl.float32)
 
 
 @triton.jit
@@ -257,14 +195,6 @@ def count_kernel(table: tensor, grad_norm: tensor) -> None:
             tl.store(counter.to(tl.pointer_type(tl.float64)), steps)
         else:
             tl.store(counter.to(tl.pointer_type(tl.float32)), steps)
-
-
-def grad_square_sum(plan: Plan, device: int, total: Tensor) -> None:
-    partials = [total.new_empty(0)]
-    for table, count, tasks, constants, _, _ in batches(plan, device, False):
-        partials.append(total.new_empty(tasks))
-        launch(grad_squares_kernel, tasks, table.device, table, count, partials[-1], **constants)
-    torch.sum(partials[1] if len(partials) == 2 else torch.cat(partials), 0, out=total)
 
 
 def update(plan: Plan, device: int, grad_norm: Tensor | None) -> None:
