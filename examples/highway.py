@@ -4,9 +4,10 @@ import argparse
 
 import numpy as np
 import torch
-from common.data import CLASSES, PIXELS
-from common.experiment import Data, Experiment, Measurement, Results, plot_band
+from common.data import CLASSES, PIXELS, Data
+from common.experiment import Experiment
 from common.models import perceptron, relu_layer
+from common.results import Measurement, Results, plot_band
 from common.training import error, train
 from matplotlib.axes import Axes
 from torch import nn

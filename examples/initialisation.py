@@ -3,9 +3,11 @@
 import argparse
 
 import torch
-from common.experiment import Data, Experiment, Measurement, Results, plot_curves
+from common.data import Data
+from common.experiment import Experiment
 from common.models import perceptron, relu_layer
-from common.training import error, train
+from common.results import Measurement, Results, plot_curves
+from common.training import probe, train_and_score
 from matplotlib.axes import Axes
 from torch import nn
 
@@ -31,14 +33,9 @@ def measure(data: Data, args: argparse.Namespace) -> Measurement:
     for name, (scheme, layer) in VARIANTS.items():
         torch.manual_seed(args.seed)
         model = tt.nn.init.initialize(perceptron(WIDTH, DEPTH - 1, layer), scheme).to(args.device)
-        start = tt.diagnose(model, data.training.rows(0, 512), nn.functional.cross_entropy)
-        optimizer = tt.optim.SGD(model.parameters(), lr=RATE, momentum=0.9)
-        results[name] = {
-            "activation scale at the start": [row.scale for row in start.layers if row.kind == "ReLU"],
-            "training loss": list(train(model, optimizer, data.training, args, name)),
-            "training error (%)": error(model, data.training),
-            "test error (%)": error(model, data.test),
-        }
+        start = [row.scale for row in probe(model, data.training, "ReLU")]
+        scores = train_and_score(model, RATE, data, args, name)
+        results[name] = {"activation scale at the start": start, **scores}
     return results
 
 

@@ -9,9 +9,10 @@ import inspect
 from collections.abc import Callable
 
 import torch
-from common.data import Split
-from common.experiment import Data, Experiment, Measurement, Results, plot_curves
+from common.data import Data, Split
+from common.experiment import Experiment
 from common.models import perceptron
+from common.results import Measurement, Results, plot_curves
 from common.training import error, train
 from matplotlib.axes import Axes
 from torch import Tensor, nn
@@ -41,10 +42,8 @@ class LanguageModel(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.characters, self.positions = (
-            nn.Embedding(BYTES, WIDTH),
-            nn.Parameter(torch.randn(CONTEXT, WIDTH)),
-        )
+        self.characters = nn.Embedding(BYTES, WIDTH)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
         self.layers = nn.ModuleList(
             nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, dropout=0, batch_first=True, norm_first=True)
             for _ in range(2)

@@ -4,8 +4,10 @@ import argparse
 from functools import partial
 
 import torch
-from common.experiment import Data, Experiment, Measurement, Results, plot_band, plot_curves
+from common.data import Data
+from common.experiment import Experiment
 from common.models import perceptron
+from common.results import Measurement, Results, plot_band, plot_curves
 from common.training import error, train
 from matplotlib.axes import Axes
 

@@ -4,9 +4,10 @@ import argparse
 import math
 
 import torch
-from common.data import Split
-from common.experiment import Data, Experiment, Measurement, Results, plot_band, plot_curves
+from common.data import Data, Split
+from common.experiment import Experiment
 from common.models import perceptron, relu_layer
+from common.results import Measurement, Results, plot_band, plot_curves
 from common.training import error, error_of, train
 from matplotlib.axes import Axes
 from torch import nn

@@ -5,8 +5,10 @@ import itertools
 
 import numpy as np
 import torch
-from common.experiment import Data, Experiment, Measurement, Results, plot_curves
+from common.data import Data
+from common.experiment import Experiment
 from common.models import perceptron, relu_layer
+from common.results import Measurement, Results, plot_curves
 from common.training import error, train
 from matplotlib.axes import Axes
 

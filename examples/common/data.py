@@ -21,6 +21,12 @@ class Split(NamedTuple):
         return Split(self.images[start:stop], self.labels[start:stop])
 
 
+class Data(NamedTuple):
+    training: Split
+    validation: Split
+    test: Split
+
+
 def load(args: argparse.Namespace) -> list[Split]:
     """The training and test sets."""
     if args.archives is None:

@@ -1,15 +1,18 @@
-"""The training loop."""
+"""The training loop, and what is measured before and after it."""
 
 import argparse
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import Progress
 from torch import nn
 
-from common.data import Split
+import torchtricks as tt
+from common.data import Data, Split
+from torchtricks.diagnosis import Layer
 
 
 def train(
@@ -29,9 +32,8 @@ def train(
         for _ in range(args.epochs):
             model.train()
             total = images.new_zeros(())
-            for batch in (
-                torch.randperm(len(images), generator=shuffler).to(images.device).split(args.batch_size)
-            ):
+            order = torch.randperm(len(images), generator=shuffler).to(images.device)
+            for batch in order.split(args.batch_size):
                 optimizer.zero_grad()
                 loss = nn.functional.cross_entropy(model(images.index_select(0, batch)), labels[batch])
                 loss.backward()
@@ -40,6 +42,24 @@ def train(
                 total.add_(loss.detach(), alpha=len(batch))
                 bar.advance(task)
             yield float(total) / len(images)  # also waits for a GPU to finish
+
+
+def train_and_score(
+    model: nn.Module, rate: float, data: Data, args: argparse.Namespace, label: str
+) -> dict[str, Any]:
+    """Train by SGD with momentum: each epoch's loss, and the errors at the end."""
+    optimizer = tt.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
+    return {
+        "training loss": list(train(model, optimizer, data.training, args, label)),
+        "training error (%)": error(model, data.training),
+        "test error (%)": error(model, data.test),
+    }
+
+
+def probe(model: nn.Module, data: Split, kind: str) -> list[Layer]:
+    """What one batch shows about the layers of one class."""
+    report = tt.diagnose(model, data.rows(0, 512), nn.functional.cross_entropy)
+    return [layer for layer in report.layers if layer.kind == kind]
 
 
 @torch.no_grad()
