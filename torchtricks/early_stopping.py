@@ -40,6 +40,7 @@ class EarlyStopping:
 
     @property
     def should_stop(self) -> bool:
+        """What the last `step` returned."""
         return self.steps - self.best_step >= self.patience
 
     def step(self, metric: float | Tensor) -> bool:
@@ -64,9 +65,11 @@ class EarlyStopping:
         self.model.load_state_dict(self.weights)
 
     def state_dict(self) -> dict[str, Any]:
+        """The settings, the progress and the best weights, for a checkpoint."""
         return {"version": _VERSION, **{name: getattr(self, name) for name in _FIELDS}}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from `state_dict()`. The model is left alone until `restore()`."""
         if missing := [name for name in ("version", *_FIELDS) if name not in state_dict]:
             raise ValueError(f"EarlyStopping.load_state_dict: the state lacks {missing}")
         if (version := state_dict["version"]) != _VERSION:

@@ -46,11 +46,17 @@ class Layer:
     """One call of one module."""
 
     name: str
+    """The module's path in the model."""
     kind: str
-    scale: float  # root mean square of the output
-    dead: float  # share of units that are zero on the whole batch
-    gradient_norm: float | None = None  # of the module's own parameters
+    """The name of its class."""
+    scale: float
+    """The root mean square of the output."""
+    dead: float
+    """The share of units that are zero on the whole batch."""
+    gradient_norm: float | None = None
+    """Of the module's own parameters."""
     output_gradient_norm: float | None = None
+    """Of the gradient with respect to the output."""
 
 
 @dataclass(repr=False)
@@ -60,9 +66,11 @@ class Diagnosis:
     loss: float
     layers: list[Layer]
     verdict: Verdict | None
+    """None unless `diagnose` was given the three errors."""
 
     @property
     def remedies(self) -> tuple[str, ...]:
+        """What to change or add, given the verdict."""
         return _ADVICE[self.verdict][1]
 
     @property

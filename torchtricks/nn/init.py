@@ -10,6 +10,8 @@ from torch import nn
 from torchtricks.nn.highway import HighwayStack
 from torchtricks.nn.maxout import Maxout, MaxoutLinear
 
+__all__ = ["initialize"]
+
 Model = TypeVar("Model", bound=nn.Module)
 
 _LAYERS = (nn.Linear, nn.modules.conv._ConvNd)
@@ -28,8 +30,8 @@ def initialize(
 ) -> Model:
     """Redraw the weights of every linear and convolutional layer, zero their biases, and return the model.
 
-    `mode` defaults to "fan_in" for He and "fan_avg" for Xavier. He takes its slope from the rectifier next to
-    each layer, or from `slope` where it finds none. Highway gates go back to leaning towards carrying.
+    `mode` defaults to "fan_in" for "he" and "fan_avg" for "xavier". "he" takes its slope from the rectifier
+    next to each layer, or from `slope` where it finds none. Highway gate biases go back to `gate_bias`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"initialize: model must be a Module, but got {type(model).__name__}")
