@@ -198,8 +198,14 @@ def count_kernel(table: tensor, grad_norm: tensor) -> None:
 
 
 def update(plan: Plan, device: int, grad_norm: Tensor | None) -> None:
+    # Given no limit, NVIDIA's assembler picks a lower one of its own, and spills to meet it.
+    nvidia = (
+        not triton.knobs.runtime.interpret
+        and triton.runtime.driver.active.get_current_target().backend == "cuda"
+    )
+    tuning = {"maxnreg": 168} if nvidia else {}
     for table, count, tasks, constants, storage, has_counters in batches(plan, device, True):
-        constants |= storage | {"RULE": plan.rule}
+        constants |= storage | tuning | {"RULE": plan.rule}
         launch(update_kernel, tasks, table.device, table, count, grad_norm, **constants)
         if has_counters:
             launch(count_kernel, count, table.device, table, grad_norm, num_warps=1)
