@@ -28,7 +28,7 @@ def _prelu() -> Iterator[Case]:
         yield case(dims(matrix), prelu(matrix), quick=True)
         yield case(f"{dims(matrix)} shared", prelu(matrix, shared=True))
         yield case(f"{dims(images)} NCHW", prelu(images))
-        yield case(f"{dims(images)} NHWC", prelu(images, channels_last=True))
+        yield case(f"{dims(images)} NHWC", prelu(images, layout="channels_last"))
 
 
 def _optimizers() -> Iterator[Case]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -10,9 +9,12 @@ from torch import Tensor
 from torchtricks.bench.layers import Layer
 from torchtricks.bench.workload import FASTEST, SIZES, Case, Shape, dims
 from torchtricks.nn import functional as F
+from torchtricks.ops.maxout import Grouping
+
+GROUPINGS: tuple[Grouping, Grouping] = "adjacent", "chunked"
 
 
-def maxout(shape: Shape, pieces: int, grouping: Literal["adjacent", "chunked"] = "adjacent") -> Layer:
+def maxout(shape: Shape, pieces: int, grouping: Grouping = "adjacent") -> Layer:
     def stock(input: Tensor) -> Tensor:
         if grouping == "adjacent":
             return input.unflatten(1, (-1, pieces)).max(2).values

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 import torchtricks as tt
-from torchtricks.bench.workload import OURS, Kind, Setup, Shape, Sides, WrongResultError
+from torchtricks.bench.workload import OURS, Kind, Layout, Setup, Shape, Sides, WrongResultError, arranged
 
 Function = Callable[..., Tensor]
 
@@ -47,19 +47,19 @@ class Layer:
     stock: Function
     shapes: Sequence[Shape]
     passes: float  # the least memory traffic, in multiples of the first input
-    channels_last: bool = False
+    layout: Layout = "contiguous"
     backward: bool = True
     p: float = 0.0  # a layer that drops is checked against masked(mask / (1 - p), *inputs)
     masked: Function = torch.mul
     scales: Sequence[float] = ()  # of the first inputs
+    ill_conditioned: bool = False  # it may be twice as far from the truth as stock is in the same dtype
 
     def _build(self, setup: Setup) -> tuple[Function, Function, list[Tensor], Tensor]:
         ours, stock = (_place(function, setup.device, setup.dtype) for function in (self.ours, self.stock))
         inputs = [setup.noise(shape) for shape in self.shapes]
         for tensor, scale in zip(inputs, self.scales, strict=False):
             tensor.mul_(scale)
-        if self.channels_last:
-            inputs[0] = inputs[0].contiguous(memory_format=torch.channels_last)
+        inputs = [arranged(tensor, self.layout) for tensor in inputs]
         with torch.no_grad():
             # Equal slopes would hide a mix-up of channels.
             for mine, theirs in zip(_leaves(ours, ()), _leaves(stock, ()), strict=True):
@@ -87,9 +87,12 @@ class Layer:
         leaves = _leaves(oracle, [tensor.requires_grad_() for tensor in exact])
         expected, expected_grads = _forward_backward(oracle, exact, leaves, exact_grad)
 
-        setup.require_close("the output", output, expected)
+        rivals: list[Tensor | None] = [None] * (1 + len(grads))
+        if self.ill_conditioned and not self.p:
+            rivals[0], rivals[1:] = _forward_backward(stock, inputs, _leaves(stock, inputs), grad)
+        setup.require_close("the output", output, expected, rival=rivals[0])
         for index, pair in enumerate(zip(grads, expected_grads, strict=True)):
-            setup.require_close(f"gradient {index}", *pair)
+            setup.require_close(f"gradient {index}", *pair, rival=rivals[1 + index])
 
     def sides(self, setup: Setup) -> Sides:
         ours, stock, inputs, grad = self._build(setup)
@@ -107,10 +110,10 @@ class Layer:
         )
 
 
-def dropout(shape: Shape, p: float, *, channels_last: bool = False) -> Layer:
-    return Layer(tt.nn.Dropout(p), nn.Dropout(p), [shape], passes=4, channels_last=channels_last, p=p)
+def dropout(shape: Shape, p: float) -> Layer:
+    return Layer(tt.nn.Dropout(p), nn.Dropout(p), [shape], passes=4, p=p)
 
 
-def prelu(shape: Shape, *, shared: bool = False, channels_last: bool = False) -> Layer:
+def prelu(shape: Shape, *, shared: bool = False, layout: Layout = "contiguous") -> Layer:
     slopes = 1 if shared else shape[1]
-    return Layer(tt.nn.PReLU(slopes), nn.PReLU(slopes), [shape], passes=5, channels_last=channels_last)
+    return Layer(tt.nn.PReLU(slopes), nn.PReLU(slopes), [shape], passes=5, layout=layout)

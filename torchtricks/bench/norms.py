@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 import torchtricks as tt
 from torchtricks.bench.layers import Layer
-from torchtricks.bench.workload import FASTEST, SIZES, Case, Shape, dims
+from torchtricks.bench.workload import FASTEST, SIZES, Case, Layout, Shape, dims
 from torchtricks.nn import functional as F
 
 
-def batch_norm(shape: Shape, *, training: bool = True, channels_last: bool = False) -> Layer:
+def batch_norm(shape: Shape, *, training: bool = True, layout: Layout = "contiguous") -> Layer:
     name = "BatchNorm2d" if len(shape) == 4 else "BatchNorm1d"
     ours, stock = (getattr(library, name)(shape[1]).train(training) for library in (tt.nn, nn))
-    return Layer(ours, stock, [shape], passes=5, channels_last=channels_last)
+    return Layer(ours, stock, [shape], passes=5, layout=layout)
 
 
-def batch_norm_act(shape: Shape, activation: str, *, channels_last: bool = False) -> Layer:
+def batch_norm_act(shape: Shape, activation: str, *, layout: Layout = "contiguous") -> Layer:
     learned = activation == "prelu"
 
     def ours(input: Tensor, weight: Tensor, bias: Tensor, slope: Tensor | None = None) -> Tensor:
@@ -35,7 +35,7 @@ def batch_norm_act(shape: Shape, activation: str, *, channels_last: bool = False
         stock,
         [shape, *[shape[1:2]] * (2 + learned)],
         passes=5,
-        channels_last=channels_last,
+        layout=layout,
         scales=(1, 1, 0.1),
     )
 
@@ -54,16 +54,16 @@ def dropout_add_layer_norm(shape: Shape, p: float) -> Layer:
 def norm_cases() -> Iterator[Case]:
     level = {"eager": 1.0}
     for size, (matrix, images) in SIZES.items():
-        layouts = [
-            (dims(matrix), matrix, False),
-            (f"{dims(images)} NCHW", images, False),
-            (f"{dims(images)} NHWC", images, True),
+        layouts: list[tuple[str, Shape, Layout]] = [
+            (dims(matrix), matrix, "contiguous"),
+            (f"{dims(images)} NCHW", images, "contiguous"),
+            (f"{dims(images)} NHWC", images, "channels_last"),
         ]
         if size == "medium":
-            layouts.append(("32x336x7x7 NCHW", (32, 336, 7, 7), False))
-        for label, shape, channels_last in layouts:
+            layouts.append(("32x336x7x7 NCHW", (32, 336, 7, 7), "contiguous"))
+        for label, shape, layout in layouts:
             for activation in ("prelu", "relu"):
-                layer = batch_norm_act(shape, activation, channels_last=channels_last)
+                layer = batch_norm_act(shape, activation, layout=layout)
                 quick = size == "medium" and activation == "prelu" and shape == images
                 yield Case(
                     "batch_norm_act",
@@ -72,11 +72,9 @@ def norm_cases() -> Iterator[Case]:
                     level if size == "tiny" else {FASTEST: 2},
                     quick,
                 )
-            quick = size == "medium" and shape == images and not channels_last
-            yield Case("batch_norm", label, batch_norm(shape, channels_last=channels_last), level, quick)
-            inference = replace(
-                batch_norm(shape, training=False, channels_last=channels_last), backward=False, passes=2
-            )
+            quick = size == "medium" and shape == images and layout == "contiguous"
+            yield Case("batch_norm", label, batch_norm(shape, layout=layout), level, quick)
+            inference = replace(batch_norm(shape, training=False, layout=layout), backward=False, passes=2)
             yield Case("batch_norm", f"{label} inference", inference, level)
         layer = dropout_add_layer_norm(matrix, 0.1)
         yield Case(

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+from torch.nn.utils import clip_grad_norm_
 
 import torchtricks as tt
-from torchtricks.bench.workload import OURS, Call, Kind, Setup, Shape, Sides
+from torchtricks.bench.workload import OURS, Call, Kind, Layout, Setup, Shape, Sides, arranged
 
 LEARNING_RATE = 0.01
 VARIANTS = {
@@ -43,18 +43,11 @@ def resnet50_shapes() -> list[Shape]:
     return [*shapes, (1000, channels), (1000,)]
 
 
-def _parameters(weights: Sequence[Tensor], grads: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    params = [weight.to(dtype, copy=True).requires_grad_() for weight in weights]
-    for param, grad in zip(params, grads, strict=True):
-        param.grad = grad.to(dtype, copy=True)
-    return params
-
-
 @dataclass(frozen=True)
 class Step:
     """The optimizer called ``name``. Stock gets the options that it lacks as separate passes.
 
-    Gradients stay dense and constant while it is timed, so no state decays into denormals or overflows.
+    Gradients stay dense and constant while it is timed, so only `denormal` gives the state such values.
     """
 
     kind: ClassVar[Kind] = "optimizer"
@@ -67,6 +60,16 @@ class Step:
     l1: float = 0.0
     max_weight_norm: float | None = None
     ema_decay: float | None = None
+    layout: Layout = "contiguous"
+    denormal: bool = False
+
+    def _parameters(
+        self, weights: Sequence[Tensor], grads: Sequence[Tensor], dtype: torch.dtype
+    ) -> list[Tensor]:
+        params = [arranged(weight.to(dtype, copy=True), self.layout).requires_grad_() for weight in weights]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = torch.empty_like(param).copy_(grad)
+        return params
 
     def _max_grad_norm(self) -> float | None:
         # Three quarters of the gradients' norm: the clip acts, and their squares stay within float16.
@@ -115,8 +118,8 @@ class Step:
 
     def check(self, setup: Setup) -> None:
         weights, grads = self._tensors(setup)
-        params = _parameters(weights, grads, setup.dtype)
-        expected = _parameters(weights, grads, torch.promote_types(setup.dtype, torch.float32))
+        params = self._parameters(weights, grads, setup.dtype)
+        expected = self._parameters(weights, grads, torch.promote_types(setup.dtype, torch.float32))
         ours = self._ours(params)
         stock_step, averages = self._stock(expected, VARIANTS["foreach=False"])
         for scale in (4, -0.5):  # adaptive rules hide a clip that scales every step alike
@@ -128,7 +131,8 @@ class Step:
         def compare(what: str, oracle: list[Tensor]) -> None:
             # In the 2-norm, as L1 sends the odd weight near zero either way.
             with torch.no_grad():
-                setup.require_close(what, parameters_to_vector(params), parameters_to_vector(oracle), order=2)
+                found, right = (torch.cat([x.flatten() for x in side]) for side in (params, oracle))
+                setup.require_close(what, found, right, order=2)
 
         compare("the update", expected)
         if averages:
@@ -137,11 +141,15 @@ class Step:
 
     def sides(self, setup: Setup) -> Sides:
         weights, grads = self._tensors(setup)
-        calls = {OURS: self._ours(_parameters(weights, grads, setup.dtype)).step}
+        if self.denormal:  # SGD's state holds gradients, and the others' their squares
+            least = torch.finfo(setup.dtype).smallest_normal
+            grads = [grad * (least / 64 if self.name == "SGD" else least**0.5 / 64) for grad in grads]
+        calls = {OURS: self._ours(self._parameters(weights, grads, setup.dtype)).step}
         accepted = inspect.signature(getattr(torch.optim, self.name)).parameters
         for label, variant in VARIANTS.items():
-            if variant.keys() <= accepted.keys():
-                step, _ = self._stock(_parameters(weights, grads, setup.dtype), variant)
+            # Stock's fused step overwrites the gaps of a strided parameter.
+            if variant.keys() <= accepted.keys() and not ("fused" in variant and self.layout == "strided"):
+                step, _ = self._stock(self._parameters(weights, grads, setup.dtype), variant)
                 try:
                     step()
                 except RuntimeError as error:

@@ -11,6 +11,7 @@ from torch import Tensor
 Shape = tuple[int, ...]
 Call = Callable[[], object]
 Kind = Literal["layer", "optimizer", "model"]
+Layout = Literal["contiguous", "channels_last", "strided"]
 
 OURS = "torchtricks"
 FASTEST = "fastest"  # as the key of a target: whichever stock side wins
@@ -27,6 +28,15 @@ SIZES: dict[str, tuple[Shape, Shape]] = {
 
 def dims(shape: Shape) -> str:
     return "x".join(map(str, shape))
+
+
+def arranged(tensor: Tensor, layout: Layout) -> Tensor:
+    """The same values with dim 1 innermost, or as the first half of rows that are twice as long."""
+    if layout == "channels_last" and tensor.dim() > 1:
+        return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+    if layout == "strided" and tensor.dim() > 1:
+        return torch.cat([tensor, tensor], -1)[..., : tensor.size(-1)].detach()
+    return tensor
 
 
 class WrongResultError(Exception):
@@ -46,15 +56,27 @@ class Setup:
         values = torch.empty(shape, device=self.device).uniform_(-1, 1)
         return values.add_(torch.tensor(0.5, device=self.device).copysign(values)).to(self.dtype)
 
-    def require_close(self, what: str, actual: Tensor, expected: Tensor, order: float = math.inf) -> None:
-        """Raise unless the error is small beside ``expected``, both in the ``order``-norm."""
+    def require_close(
+        self,
+        what: str,
+        actual: Tensor,
+        expected: Tensor,
+        order: float = math.inf,
+        rival: Tensor | None = None,
+    ) -> None:
+        """Raise unless the error is small beside ``expected``, or at most twice that of a ``rival``."""
         if actual.shape != expected.shape:
             raise WrongResultError(f"{what} has shape {tuple(actual.shape)}, not {tuple(expected.shape)}")
         expected = expected.detach().to(torch.promote_types(expected.dtype, torch.float32))
-        error = torch.dist(actual.detach().to(expected), expected, order)
-        relative = float(error / torch.linalg.vector_norm(expected, order))
-        if not relative <= TOLERANCES[self.dtype]:  # written so that NaN fails
-            raise WrongResultError(f"{what} has a relative error of {relative:.2g}")
+        error, size = torch.dist(actual.detach().to(expected), expected, order), expected.norm(order)
+        excused = 0.0
+        if rival is not None:  # terms of size 1 may also have cancelled to nothing
+            excused, size = (
+                2 * float(torch.dist(rival.detach().to(expected), expected, order)),
+                size.clamp(min=1),
+            )
+        if not (error <= TOLERANCES[self.dtype] * size or error <= excused):  # written so that NaN fails
+            raise WrongResultError(f"{what} has a relative error of {error / size:.2g}")
 
 
 @dataclass(frozen=True)
