@@ -71,16 +71,6 @@ TT_INLINE To bit_cast(From from) {
   return to;
 }
 
-template <class P, class F>
-TT_INLINE P each_lane(P x, F f) {
-  if constexpr (std::is_arithmetic_v<P>) {
-    return f(x);
-  } else {
-    for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = f(x[i]);
-    return x;
-  }
-}
-
 template <class P>
 TT_INLINE auto sum_part(P x) {
   if constexpr (std::is_arithmetic_v<P>) {
@@ -171,7 +161,8 @@ TT_INLINE Register<uint64_t> multiply_wide(Register<uint64_t> x, uint32_t factor
 #else
 template <class P>
 TT_INLINE P sqrt_part(P x) {
-  return each_lane(x, [](auto lane) { return sqrt_part(lane); });
+  for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = sqrt_part(x[i]);
+  return x;
 }
 TT_INLINE Register<uint64_t> multiply_wide(Register<uint64_t> x, uint32_t factor) {
   return (x & 0xFFFFFFFFu) * factor;
