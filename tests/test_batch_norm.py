@@ -24,6 +24,8 @@ from tests.common import (
     saved_bytes,
     seeded,
 )
+from tests.conftest import forced
+from torchtricks import _C
 from torchtricks.nn import functional as F
 
 stock = torch.nn.functional.batch_norm
@@ -100,6 +102,23 @@ def test_shapes(device, shape):
 def test_any_strides_and_requested_gradients(device, shape, rank, dtype, layouts, needs, training):
     x = randn(*shape[:rank], device=device, dtype=dtype, layout=layouts[0], grad=needs[0])
     check(x, training, needs=needs[1:], grad_layout=layouts[1])
+
+
+@modes
+@pytest.mark.parametrize("activation", [None, "relu", "relu6", "leaky_relu", "silu"])
+@pytest.mark.parametrize("shape", [(1027, 257), (40, 1100), (2, 17, 531)], ids=str)
+def test_loops_that_the_cpu_specialises(shape, activation, training):
+    channels = shape[1]
+    running = torch.randn(channels, dtype=torch.float64), torch.rand(channels, dtype=torch.float64) + 0.5
+    operands = [randn(*size, device="cpu", dtype=torch.float64) for size in (shape, [channels], [channels])]
+    for name in _C.cpu:
+        with forced(f"cpu-{name}"):
+            assert_same_op(
+                lambda x, w, b: F.batch_norm_act(x, *running, w, b, training, 0.0, activation=activation),
+                lambda x, w, b: ACTIVATIONS[activation](stock(x, *running, w, b, training, 0.0)),
+                *operands,
+                scale=4.0,
+            )
 
 
 @all_activations

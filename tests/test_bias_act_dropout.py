@@ -88,6 +88,14 @@ def test_smooth_activations_over_their_range(kernel_device, activation):
     torch.testing.assert_close(y.double(), expected, rtol=2e-6, atol=4e-7 if activation == "gelu" else 0)
 
 
+@pytest.mark.parametrize("activation", ["gelu", "silu", "tanh", "sigmoid"])
+def test_smooth_activations_keep_the_digits_of_float64(kernel_device, activation):
+    wide = torch.logspace(-200, 2.8, 500, dtype=torch.float64)
+    x = torch.cat([torch.linspace(-40, 40, 8001, dtype=torch.float64), wide, -wide]).to(kernel_device)
+    y, expected = F.bias_act_dropout(x, activation=activation), ACTIVATIONS[activation](x)
+    torch.testing.assert_close(y, expected, rtol=2e-15, atol=2e-15 if activation == "gelu" else 0)
+
+
 @all_dtypes
 @all_layouts
 def test_whole_chain(device, dtype, layout):

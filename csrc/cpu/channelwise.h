@@ -63,27 +63,40 @@ TT_TASK void column_task(const Pass<Op>& pass, Columns columns, int64_t band, in
   alignas(64) Array<A[kStrip + 16], P::kSize> states;
   for (int k = 0; k < P::kParams; ++k) spread(pass.params[k], pass.channels, first, count, tables[k]);
   for (int k = 0; k < P::kSize; ++k) std::memset(states[k], 0, count * sizeof(A));
-  Op op = pass.op;
   const int64_t size = size_of(pass.channels),
                 last_row = lesser((band + 1) * columns.task_rows, columns.rows);
-  for (int64_t row = band * columns.task_rows; row < last_row; ++row) {
-    const int64_t start = row * columns.width + first,
-                  length = greater<int64_t>(lesser(count, size - start), 0);
-    for_span<P::kLanes>(0, length, warp_team(), true, [&](auto lanes, int64_t j) {
-      constexpr int N = decltype(lanes)::value;
-      Array<Vec<A, N>, P::kParams> params;
-      Array<Vec<A, N>, P::kSize> state;
-      TT_FOR(k, P::kParams) params[k] = load<N>(tables[k] + j);
-      const auto terms = op(start + j, params);
-      TT_FOR(k, P::kSize) state[k] = load<N>(states[k] + j);
-      P::Reduction::add(state, terms);
-      TT_FOR(k, P::kSize) store(states[k] + j, state[k]);
-    });
-  }
+  specialised(pass.op, [&](const Op& op) {
+    for (int64_t row = band * columns.task_rows; row < last_row; ++row) {
+      const int64_t start = row * columns.width + first,
+                    length = greater<int64_t>(lesser(count, size - start), 0);
+      const A nth = A(row - band * columns.task_rows + 1);
+      // The hardware cannot guess where a strip goes on, and would stall at the start of each row.
+      const bool jumps = count < columns.width && start + columns.width + count <= size;
+      for_span<P::kLanes>(0, length, warp_team(), true, [&](auto lanes, int64_t j) {
+        constexpr int N = decltype(lanes)::value;
+        if (N > 1 && jumps) op.prefetch(start + columns.width + j);
+        Array<Vec<A, N>, P::kParams> params;
+        Array<Vec<A, N>, P::kSize> state;
+        TT_FOR(k, P::kParams) params[k] = load<N>(tables[k] + j);
+        const auto terms = op(start + j, params);
+        TT_FOR(k, P::kSize) state[k] = load<N>(states[k] + j);
+        P::Reduction::add_nth(state, terms, nth);
+        TT_FOR(k, P::kSize) store(states[k] + j, state[k]);
+      });
+    }
+  });
   for (int k = 0; k < P::kSize && pass.partials.data; ++k) {
     std::memcpy(pass.partials.data + k * pass.partials.size + band * columns.width + first, states[k],
                 count * sizeof(A));
   }
+}
+
+// Rows of whole packets have no scalar tails, and can be streamed. Wider ones take longer to set up.
+int64_t slices_a_row(Channels channels) {
+  const int64_t slice = channels.count * channels.inner;
+  if (slice < 256 && slice % 64) return lesser<int64_t>(16, channels.outer);
+  const int64_t whole = 16 / lesser<int64_t>(slice & -slice, 16);
+  return channels.outer >= 64 * whole ? whole : 1;
 }
 
 // One pass over a non-empty tensor.
@@ -97,9 +110,7 @@ void channelwise(Pass<Op> pass, Context& context, const Finish& finish = {}) {
     parallel(context, size_of(planes.partials(channels)), lesser(kRun, channels.inner),
              [&](int64_t first, int64_t last) { plane_tasks(pass, planes, first, last); });
   } else if constexpr (Op::kParams > 0) {
-    // Sixteen short slices make a row of whole packets.
-    const int64_t slice = channels.count * channels.inner;
-    Columns columns(channels, slice < 256 && slice % 64 ? lesser<int64_t>(16, channels.outer) : 1);
+    Columns columns(channels, slices_a_row(channels));
     const int64_t strips = ceil_div(columns.width, kStrip);
     const int64_t strip = ceil_div(ceil_div(columns.width, strips), 16) * 16;
     const int64_t even = size_of(channels) / (16 * strip);  // rows that leave 16 tasks

@@ -87,6 +87,8 @@ constexpr int kBlockThreads = 256, kWarpThreads = 32;
 TT_INLINE int thread_rank() { return TT_ON_DEVICE(threadIdx.x, 0); }
 TT_INLINE void block_barrier() { TT_ON_DEVICE(__syncthreads(), (void)0); }
 
+TT_INLINE void prefetch_line(const void*) {}  // other warps hide the latency
+
 // Every lane gets the same total.
 template <class A>
 TT_INLINE A warp_sum(A x) {

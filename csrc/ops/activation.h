@@ -11,10 +11,7 @@ TT_INLINE V sigmoid(const V& x) {
   return reciprocal(V(1) + exp(-x));
 }
 
-template <class V>
-TT_INLINE V normal_cdf(const V& x) {
-  return V(0.5) + V(0.5) * erf(x * V(0.70710678118654752440));
-}
+constexpr bool is_smooth(Activation kind) { return kind >= Activation::gelu; }
 
 template <class V>
 struct Smooth {
@@ -25,8 +22,9 @@ template <bool kDerivative, class V>
 TT_INLINE Smooth<V> smooth_inline(Activation kind, const V& x) {
   const V zero(0), one(1);
   if (kind == Activation::gelu) {
-    const V cdf = normal_cdf(x);
-    return {x * cdf, kDerivative ? cdf + x * exp(x * x * V(-0.5)) * V(0.39894228040143267794) : zero};
+    // On a CPU, the density's exponential is the one inside erf.
+    const V z = x * V(0.70710678118654752440), cdf = V(0.5) + V(0.5) * erf(z);
+    return {x * cdf, kDerivative ? cdf + x * exp(-z * z) * V(0.39894228040143267794) : zero};
   }
   if (kind == Activation::tanh) {
     const V y = tanh(x);

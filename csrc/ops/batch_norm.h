@@ -30,6 +30,7 @@ struct ChannelMoments {
   const T* input;
 
   TT_INLINE bool operands_aligned() const { return aligned(input); }
+  TT_INLINE void prefetch(int64_t i) const { prefetch_line(input + i); }
 
   template <class V>
   TT_INLINE Array<V, 3> operator()(int64_t i, const Array<V, 1>& origin) const {
@@ -92,6 +93,15 @@ struct Normalised {
         activation(args.activation),
         dropout(args.mask) {}
 
+  // No activation or a rectifier, and nothing else.
+  static constexpr int kCommonCases = int(Activation::prelu) + 1;
+  TT_INLINE int case_if(bool plain) const {
+    return plain && !residual.data && !dropout.words ? int(activation) : -1;
+  }
+  TT_INLINE void assume(int index) {
+    residual.data = nullptr, dropout.words = nullptr, activation = Activation(index);
+  }
+
   template <class V, int K>
   TT_INLINE V centred(int64_t i, const Array<V, K>& params) const {
     return load<V::kLanes>(input + i) - params[0];
@@ -119,6 +129,11 @@ struct BatchNormApply : Normalised<T> {
   Mixed<T> output;
 
   TT_INLINE bool operands_aligned() const { return aligned(this->input, this->residual.data, output.data); }
+  TT_INLINE void prefetch(int64_t i) const {
+    prefetch_line(this->input + i), this->residual.prefetch(i), output.prefetch(i);
+  }
+  TT_INLINE int common_case() const { return this->case_if(!output.wide); }
+  TT_INLINE void assume(int index) { Normalised<T>::assume(index), output.wide = false; }
 
   template <class V>
   TT_INLINE Array<V, 0> operator()(int64_t i, const Array<V, kParams>& params) const {
@@ -129,20 +144,40 @@ struct BatchNormApply : Normalised<T> {
   }
 };
 
+// The operands of both backward passes. Each writes the gradients that it is given.
 template <class T>
-struct BatchNormGradientSums : Normalised<T> {
-  using Reduction = Sums<3>;
-  static constexpr int kParams = 4;
-  Mixed<T> grad_output;
+struct NormalisedGradients : Normalised<T> {
+  Mixed<T> grad_output, grad_residual;
+  Mixed<T, false> grad_input;
+
+  NormalisedGradients(const BatchNorm& args, Operand grad_output, Operand grad_residual, Operand grad_input)
+      : Normalised<T>(args), grad_output(grad_output), grad_residual(grad_residual), grad_input(grad_input) {}
 
   TT_INLINE bool operands_aligned() const {
-    return aligned(this->input, this->residual.data, grad_output.data);
+    return aligned(this->input, this->residual.data, grad_output.data, grad_residual.data, grad_input.data);
   }
+  TT_INLINE void prefetch(int64_t i) const {
+    prefetch_line(this->input + i), this->residual.prefetch(i), grad_output.prefetch(i),
+        grad_input.prefetch(i);
+  }
+  TT_INLINE int common_case() const { return this->case_if(!grad_output.wide && !grad_residual.data); }
+  TT_INLINE void assume(int index) {
+    Normalised<T>::assume(index), grad_output.wide = false, grad_residual.data = nullptr;
+  }
+};
+
+template <class T>
+struct BatchNormGradientSums : NormalisedGradients<T> {
+  using Reduction = Sums<3>;
+  static constexpr int kParams = 4;
+  bool frozen;  // statistics that do not depend on the input leave nothing for a second pass
 
   template <class V>
   TT_INLINE Array<V, 3> operator()(int64_t i, const Array<V, kParams>& params) const {
-    const V grad = grad_output.template get<V::kLanes>(i), centred = this->centred(i, params);
+    const V grad = this->grad_output.template get<V::kLanes>(i), centred = this->centred(i, params);
     const Activated<V> found = this->backward(i, grad, centred, params);
+    if (this->grad_residual.data) this->grad_residual.put(i, found.grad_input);
+    if (this->grad_input.data) this->grad_input.put(i, found.grad_input * (frozen ? params[1] : V(1)));
     return {{found.grad_input, found.grad_input * centred, found.grad_slope}};
   }
 };
@@ -153,8 +188,9 @@ struct GradientTotals {
   ChannelTable<A> stats, line;
   PerChannel weight, bias, slope;
   double count;
+  bool needs_line;
 
-  bool wanted() const { return true; }
+  bool wanted() const { return needs_line || weight.data || bias.data || slope.data; }
 
   TT_INLINE void operator()(int64_t channel, const Array<A, 3>& sums) const {
     const A rest = stats(kMeanRest, channel), inverse = stats(kInverseDeviation, channel),
@@ -169,25 +205,17 @@ struct GradientTotals {
 };
 
 template <class T>
-struct BatchNormGradient : Normalised<T> {
+struct BatchNormGradient : NormalisedGradients<T> {
   using Reduction = Sums<0>;
   static constexpr int kParams = 6;
-  Mixed<T> grad_output, grad_residual;
-  Mixed<T, false> grad_input;
-  bool training;
-
-  TT_INLINE bool operands_aligned() const {
-    return aligned(this->input, this->residual.data, grad_output.data, grad_residual.data, grad_input.data);
-  }
 
   template <class V>
   TT_INLINE Array<V, 0> operator()(int64_t i, const Array<V, kParams>& params) const {
     const V centred = this->centred(i, params);
-    V grad = this->backward(i, grad_output.template get<V::kLanes>(i), centred, params).grad_input;
-    if (grad_residual.data) grad_residual.put(i, grad);
-    grad = grad * params[1];
-    if (training) grad = grad - (centred * params[4] + params[5]);
-    if (grad_input.data) grad_input.put(i, grad);
+    const V grad =
+        this->backward(i, this->grad_output.template get<V::kLanes>(i), centred, params).grad_input;
+    if (this->grad_residual.data) this->grad_residual.put(i, grad);
+    this->grad_input.put(i, grad * params[1] - (centred * params[4] + params[5]));
     return {};
   }
 };
@@ -220,25 +248,29 @@ void batch_norm_backward(const BatchNorm& args, const BatchNormGradients& grads,
     const ChannelTable<A> stats = {static_cast<A*>(args.stats), channels.count};
     const ChannelTable<A> line = {static_cast<A*>(context.scratch(2 * channels.count * sizeof(A))),
                                   channels.count};
-    const PerChannel params[] = {stats.row(kMean),
-                                 stats.row(kScale),
-                                 stats.row(kShift),
-                                 args.slope,
-                                 args.training ? line.row(0) : PerChannel(),
-                                 args.training ? line.row(1) : PerChannel()};
-    const Normalised<T> base(args);
-    const Mixed<T> grad_output(grads.output);
-    const Pass sums(BatchNormGradientSums<T>{base, grad_output}, channels, params);
+    const PerChannel params[] = {stats.row(kMean), stats.row(kScale), stats.row(kShift),
+                                 args.slope,       line.row(0),       line.row(1)};
+    const bool two_passes = args.training && grads.input.data;
     const GradientTotals<A> totals = {stats,      line,        grads.weight,
-                                      grads.bias, grads.slope, double(channels.outer * channels.inner)};
-    const BatchNormGradient<T> gradient = {base, grad_output, Mixed<T>(grads.residual),
-                                           Mixed<T, false>(grads.input), args.training};
-    if (!grads.input.data && !grads.residual.data) {
-      channelwise(sums, context, totals);
-    } else if (args.training || grads.weight.data || grads.bias.data || grads.slope.data) {
-      reduce_then_apply(sums, totals, Pass(gradient, channels, params), context);
+                                      grads.bias, grads.slope, double(channels.outer * channels.inner),
+                                      two_passes};
+    const auto sums = [&](Operand residual, Operand input) {
+      return Pass(BatchNormGradientSums<T>{{args, grads.output, residual, input}, !args.training}, channels,
+                  params);
+    };
+    const auto gradient = [&](const BatchNorm& from, Operand output, Operand residual, Operand input) {
+      return Pass(BatchNormGradient<T>{{from, output, residual, input}}, channels, params);
+    };
+    if (!two_passes) {
+      channelwise(sums(grads.residual, grads.input), context, totals);
+    } else if (kBlockThreads == 1 && is_smooth(args.activation) && sizeof(T) == sizeof(A)) {
+      // A CPU stores the activation's gradient in less time than it takes to compute it again.
+      const Operand kept = {grads.input.data, grads.input.dtype};
+      const BatchNorm plain = {channels, args.input, {}, {}, Activation::none, {}, args.stats, true};
+      reduce_then_apply(sums(grads.residual, kept), totals, gradient(plain, kept, {}, kept), context);
     } else {
-      channelwise(Pass(gradient, channels, params), context);
+      reduce_then_apply(sums({}, {}), totals, gradient(args, grads.output, grads.residual, grads.input),
+                        context);
     }
   });
 }

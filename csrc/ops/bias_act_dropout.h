@@ -53,6 +53,9 @@ struct ChainForward : ChainStages<T, kStages> {
       : Base(chain), residual(residual), output(output) {}
 
   TT_INLINE bool operands_aligned() const { return aligned(this->input, residual.data, output.data); }
+  TT_INLINE void prefetch(int64_t i) const {
+    prefetch_line(this->input + i), residual.prefetch(i), output.prefetch(i);
+  }
 
   template <int N>
   TT_INLINE Array<Vec<A, N>, 0> operator()(int64_t i, const Array<Vec<A, N>, Base::kParams>& params) const {
@@ -77,6 +80,9 @@ struct ChainBackward : ChainStages<T, kStages> {
       : Base(chain), grad_output(grad_output), grad_input(grad_input) {}
 
   TT_INLINE bool operands_aligned() const { return aligned(this->input, grad_output.data, grad_input.data); }
+  TT_INLINE void prefetch(int64_t i) const {
+    prefetch_line(this->input + i), grad_output.prefetch(i), grad_input.prefetch(i);
+  }
 
   template <int N>
   TT_INLINE Array<Vec<A, N>, Base::kParams> operator()(int64_t i,

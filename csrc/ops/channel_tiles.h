@@ -9,6 +9,7 @@
 //
 // An op names its Storage, its number of per-channel parameters and its Reduction. op(i, params) handles
 // the lanes at i and returns their terms. finish(channel, totals) receives the reduced terms.
+// op.prefetch(i) asks for the memory that op(i) will touch.
 #pragma once
 
 #include "ops/reduction.h"
@@ -54,23 +55,42 @@ struct Columns {
   Channels partials(Channels channels) const { return {bands() * merged, channels.count, channels.inner}; }
 };
 
+template <class Op, class = void>
+constexpr int kCommonCases = 0;
+template <class Op>
+constexpr int kCommonCases<Op, decltype(void(Op::kCommonCases))> = kBlockThreads == 1 ? Op::kCommonCases : 0;
+
+// Runs loop(op) on a local copy, which stays in registers across the stores. An op may number its common
+// cases: a CPU then has a loop for each, in which the options are constants. Testing them for every packet
+// costs it as much as light arithmetic does.
+template <int kCase = 0, class Op, class Loop>
+TT_INLINE void specialised(const Op& shared, Loop loop) {
+  if constexpr (kCase < kCommonCases<Op>) {
+    if (shared.common_case() != kCase) return specialised<kCase + 1>(shared, loop);
+  }
+  Op op = shared;
+  if constexpr (kCase < kCommonCases<Op>) op.assume(kCase);
+  loop(op);
+}
+
 // One task of the planes tiling, run by a warp.
 template <class Op>
 TT_INLINE void run_plane(const Pass<Op>& pass, int64_t task, int64_t channel, int64_t begin, int64_t end) {
   using P = Pass<Op>;
   using A = typename P::A;
-  Op op = pass.op;  // a local copy stays in registers across the stores
   Array<A, P::kParams> values = {};
-  Accumulator<typename P::Reduction, A, P::kLanes> accumulator;
   TT_FOR(k, P::kParams) values[k] = read<A>(pass.params[k], channel);
-  for_span<P::kLanes>(begin, end, warp_team(), op.operands_aligned(), [&](auto lanes, int64_t i) {
-    Array<Vec<A, decltype(lanes)::value>, P::kParams> params = {};
-    TT_FOR(k, P::kParams) params[k] = values[k];
-    accumulator.add(op(i, params));
+  specialised(pass.op, [&](const Op& op) {
+    Accumulator<typename P::Reduction, A, P::kLanes> accumulator;
+    for_span<P::kLanes>(begin, end, warp_team(), op.operands_aligned(), [&](auto lanes, int64_t i) {
+      Array<Vec<A, decltype(lanes)::value>, P::kParams> params = {};
+      TT_FOR(k, P::kParams) params[k] = values[k];
+      accumulator.add(op(i, params));
+    });
+    if (P::kSize == 0 || !pass.partials.data) return;
+    const auto state = accumulator.over_warp();
+    if (warp_team().rank == 0) pass.partials.put(task, state);
   });
-  if (P::kSize == 0 || !pass.partials.data) return;
-  const auto state = accumulator.over_warp();
-  if (warp_team().rank == 0) pass.partials.put(task, state);
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// layer_norm(dropout(input) + residual) (Ba et al., 2016). A row leaves memory once: the second loop over it
-// reads the cache.
+// layer_norm(dropout(input) + residual) (Ba et al., 2016). A row leaves memory once: the later loops over it
+// read the cache.
 #pragma once
 
 #include "ops/dropout.h"
@@ -55,18 +55,24 @@ struct LayerNormForward : LayerNormRows<T> {
     constexpr int kLanes = kPacket<T>;
     const int64_t width = this->width, start = row * width;
     const bool packets = this->packets(input, residual.data, bias.data, output.data);
-    Accumulator<Moments, A, kLanes> accumulator;
+    Sum<A, kLanes> total;
     for_span<kLanes>(start, start + width, warp_team(), packets, [&](auto lanes, int64_t i) {
       constexpr int N = decltype(lanes)::value;
       Vec<A, N> x = load<N>(input + i);
       const Vec<A, N> added = residual.template get<N>(i);
       if (this->dropout.words) x = this->dropout(i, x);
       this->sum.put(i, x + added);
-      accumulator.add(
-          Array<Vec<A, N>, 3>{{this->sum.template get<N>(i)}});  // as rounded, which backward sees
+      total.add(x + added);
     });
-    const auto moments = accumulator.over_warp();
-    const A mean = moments[1].sum(), inverse = 1 / sqrt_part(moments[2].sum() / A(width) + eps);
+    // Measured from a first estimate, so that a large mean costs no digits.
+    const A share = 1 / A(width), estimate = warp_sum(total.total()) * share;
+    Sum<A, kLanes> offsets, squares;
+    for_span<kLanes>(start, start + width, warp_team(), packets, [&](auto lanes, int64_t i) {
+      const auto offset = this->sum.template get<decltype(lanes)::value>(i) - estimate;  // as rounded
+      offsets.add(offset), squares.add(offset * offset);
+    });
+    const A rest = warp_sum(offsets.total()) * share, mean = estimate + rest;
+    const A inverse = 1 / sqrt_part(greater(warp_sum(squares.total()) * share - rest * rest, A(0)) + eps);
     if (warp_team().rank == 0) this->stats[2 * row] = mean, this->stats[2 * row + 1] = inverse;
     for_span<kLanes>(start, start + width, warp_team(), packets, [&](auto lanes, int64_t i) {
       constexpr int N = decltype(lanes)::value;

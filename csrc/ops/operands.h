@@ -65,6 +65,11 @@ struct Mixed {
     return load<N>(static_cast<const T*>(data) + i);
   }
 
+  TT_INLINE void prefetch(int64_t i) const {
+    if (data && !streaming)
+      prefetch_line(static_cast<const char*>(data) + i * (wide ? sizeof(A) : sizeof(T)));
+  }
+
   template <int N>
   TT_INLINE void put(int64_t i, const Vec<A, N>& x) const {
     if constexpr (kMayBeWide && sizeof(T) == 2) {

@@ -1,7 +1,8 @@
 // What the reducing drivers keep for each lane, and how lanes, threads and tasks are merged.
 //
-// `add` takes in one term. `merge` gives the state of a set of states, given `total(f)`, the sum of f over
-// that set: the one primitive that a register, a warp and a table of partial results all have.
+// `add` takes in one term, as does `add_nth` where the caller has their count. `merge` gives the state of a
+// set of states, given `total(f)`, the sum of f over that set: the one primitive that a register, a warp and
+// a table of partial results all have.
 #pragma once
 
 #include "ops/operands.h"
@@ -19,6 +20,11 @@ struct Sums {
     TT_FOR(k, K) state[k] = state[k] + terms[k];
   }
 
+  template <class V, class A>
+  static TT_INLINE void add_nth(Array<V, K>& state, const Array<V, K>& terms, A) {
+    add(state, terms);
+  }
+
   template <class V, class Total>
   static TT_INLINE Array<V, K> merge(Total total) {
     Array<V, K> merged = {};
@@ -33,8 +39,13 @@ struct Moments {
 
   template <class V>
   static TT_INLINE void add(Array<V, 3>& state, const Array<V, 3>& terms) {
+    add_nth(state, terms, state[0] + V(1));
+  }
+
+  template <class V, class Count>
+  static TT_INLINE void add_nth(Array<V, 3>& state, const Array<V, 3>& terms, const Count& nth) {
     const V x = terms[0], deviation = x - state[1];
-    state[0] = state[0] + V(1);
+    state[0] = nth;
     state[1] = state[1] + deviation * reciprocal(state[0]);
     state[2] = state[2] + deviation * (x - state[1]);
   }
@@ -64,8 +75,9 @@ struct Accumulator {
   static constexpr int K = Reduction::kSize;
   Array<Vec<A, N>, K> packets = {};
   Array<Vec<A, 1>, K> singles = {};
+  A count = 0;  // of packets
 
-  TT_INLINE void add(const Array<Vec<A, N>, K>& terms) { Reduction::add(packets, terms); }
+  TT_INLINE void add(const Array<Vec<A, N>, K>& terms) { Reduction::add_nth(packets, terms, count += 1); }
   TT_INLINE void add(const Array<Vec<A, 1>, K>& terms) { Reduction::add(singles, terms); }
 
   // Every thread of the warp gets the result.

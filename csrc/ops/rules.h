@@ -100,17 +100,17 @@ struct SGD {
   static constexpr int kStates = 1;
   static constexpr bool is_signed(int) { return true; }
   A rate, momentum, keep, intake;
-  bool nesterov;
+  bool has_buffer, nesterov;
 
   TT_INLINE void prepare(double lr, const double* own, double step) {
-    rate = A(lr), momentum = A(own[0]), nesterov = own[2] != 0;
+    rate = A(lr), momentum = A(own[0]), has_buffer = momentum != 0, nesterov = own[2] != 0;
     // The first gradient becomes the buffer as it is.
     keep = step == 1 ? 0 : momentum, intake = A(step == 1 ? 1 : 1 - own[1]);
   }
 
   template <class V>
   TT_INLINE V operator()(const V& weight, V grad, Array<V, kStates>& state) const {
-    if (momentum != 0) {
+    if (has_buffer) {
       state[0] = state[0] * keep + grad * intake;
       if (nesterov) {
         grad = grad + state[0] * momentum;

@@ -69,6 +69,7 @@ struct Update {
   UpdateRule rule;
   Lerp<A> average;
   A grad_scale, l2, shrink, l1, max_norm;
+  bool penalised;
 
   TT_INLINE void prepare(const Scalar* hypers, const double* grad_norm, double step) {
     double h[kHypers];
@@ -79,14 +80,15 @@ struct Update {
     l2 = A(h[kDecoupled] ? 0 : h[kWeightDecay]);
     shrink = A(h[kDecoupled] ? 1 - h[kLr] * h[kWeightDecay] : 1);
     l1 = A(h[kL1]), max_norm = A(h[kMaxWeightNorm]);
+    penalised = l2 != 0 || l1 != 0;
     average = Lerp<A>(1 - h[kEmaDecay]);
   }
 
   template <class V>
   TT_INLINE V operator()(const V& weight, V grad, Array<V, UpdateRule::kStates>& state) const {
     grad = grad * grad_scale;
-    if (l2 != 0) grad = grad + weight * l2;
-    if (l1 != 0) grad = grad + where(weight > V(0), V(l1), where(weight < V(0), V(-l1), V(0)));
+    if (penalised && l2 != 0) grad = grad + weight * l2;
+    if (penalised && l1 != 0) grad = grad + where(weight > V(0), V(l1), where(weight < V(0), V(-l1), V(0)));
     return rule(weight * shrink, grad, state);
   }
 };
@@ -95,8 +97,9 @@ struct Update {
 template <class T, class UpdateRule>
 struct Step {
   using A = Compute<T>;
-  static constexpr int kLanes = kPacket<T>;
   static constexpr int kStates = UpdateRule::kStates;
+  // A CPU's tests for the options would cost a light rule more than its arithmetic.
+  static constexpr int kLanes = kPacket<T> * (kBlockThreads == 1 && kStates == 1 ? 2 : 1);
 
   Update<A, UpdateRule> update;
 
