@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch.optim import lr_scheduler as schedulers
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 import torchtricks as tt
 from tests.optim.runner import (
@@ -55,6 +56,17 @@ def test_hooks_fire_once_with_some_parameters_on_the_reference(recipe):
     optimizer.register_step_post_hook(lambda *_: calls.append("post"))
     train(optimizer)
     assert calls == ["pre", "post"] * 2
+
+
+def test_global_hooks_and_the_profiler_see_the_step():
+    optimizer, calls = tt.optim.SGD(parameters()), []
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *_: calls.append("hook")):
+            train(optimizer, steps=1)
+    assert calls == ["hook"] * 2
+    with torch.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.events()]
 
 
 SCHEDULERS = {

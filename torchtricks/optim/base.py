@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from itertools import chain
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.autograd import profiler
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from torchtricks.ops.layout import compute_dtype, dense_strides, laid_out
 from torchtricks.ops.step import shards, storage
@@ -48,6 +51,24 @@ class FusedOptimizer(torch.optim.Optimizer):
         if isinstance(param_group, dict):
             self._validate(self.defaults | param_group)
         super().add_param_group(param_group)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch wraps `step` with this. Its profiler range costs more than a small step, even unobserved."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @wraps(func)
+        def step(self: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            watched = (
+                profiler._is_profiler_enabled
+                or self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or _global_optimizer_pre_hooks
+                or _global_optimizer_post_hooks
+            )
+            return (observed if watched else func)(self, *args, **kwargs)
+
+        return step
 
     # Like stock's, the step is no part of a compiled graph; it is already one kernel.
     @torch._disable_dynamo
