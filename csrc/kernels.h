@@ -181,6 +181,24 @@ struct Slot {
   int64_t first_task;
 };
 
+// Where an operand's elements lie, taken in the parameter's order. Rank 0: one after another.
+constexpr int kWalkRank = 6;
+struct Walk {
+  int rank;
+  int64_t shape[kWalkRank], stride[kWalkRank];
+};
+
+enum Walked : int {
+  kWalkedGrad,
+  kWalkedParam,
+  kWalkedStates,
+  kWalkedAverage = kWalkedStates + kMaxStates,
+  kWalked
+};
+struct Walks {
+  Walk of[kWalked];
+};
+
 struct Recipe {
   Rule rule;
   Dtype dtype;
@@ -194,6 +212,7 @@ struct Batch {
   Recipe recipe;
   const Slot* slots;
   int64_t count, tasks;
+  const Walks* const* walks;  // of each slot, or null for one whose operands are dense alike. CPU only
 };
 
 struct Kernels {

@@ -66,8 +66,8 @@ def test_fork_after_compute(threads):
 
 
 def test_large_cpu_tensors_get_the_best_instruction_set():
-    assert backends.select("test", torch.ones(10_000), least=4096) is next(iter(_C.cpu.values()))
-    assert backends.select("test", torch.ones(10), least=4096) is None
+    assert backends.select("test", torch.ones(10_000)) is next(iter(_C.cpu.values()))
+    assert [backends.too_small(torch.ones(size), 4096) for size in (10, 10_000)] == [True, False]
 
 
 def test_a_forced_back_end_raises_where_it_cannot_serve():

@@ -1,6 +1,7 @@
 """The command line, and the scripts in benchmarks/ that share its options."""
 
 import json
+import re
 import runpy
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import pytest
 import torch
 
 from torchtricks import backends, cli
-from torchtricks.bench import cases, memory, runner, timer
+from torchtricks.bench import cases, draws, memory, runner, timer
 from torchtricks.bench.layers import dropout, prelu
 from torchtricks.bench.workload import Case
 
@@ -126,11 +127,19 @@ def test_targets_script_gives_verdicts(capsys):
     assert (out.count(" met"), out.count(" missed")) == (2, 2)
 
 
-def test_sweep_script_covers_every_interface(monkeypatch, capsys):
-    main = runpy.run_path(str(BENCHMARKS / "sweep.py"))["main"]
-    run = runner.run
-    monkeypatch.setattr(runner, "run", lambda cases, *args, **kwargs: run(cases[:3], *args, **kwargs))
-    for op in ("dropout", "prelu"):
-        assert main([op, "--rounds", "1"]) == 0
-        out = capsys.readouterr().out
-        assert all(interface in out for interface in ("module", "function", "no_grad"))
+def test_sweep_lists_the_worst_cases_first(capsys, tmp_path):
+    main, saved = runpy.run_path(str(BENCHMARKS / "sweep.py"))["main"], tmp_path / "rows.json"
+    assert main(["--cases", "90", "--elements", "10", "20000", "--rounds", "1", "--json", str(saved)]) == 0
+    rows = json.loads(saved.read_text())
+    assert {row["op"] for row in rows} == set(draws.OPS)
+    for word in ("module", "function", "strided", "channels_last", "denormal", "float16", "2 threads"):
+        assert any(word in row["case"] for row in rows)
+    ratios = [float(ratio) for ratio in re.findall(r"threads? +[\d.]+ +([\d.]+)x", capsys.readouterr().out)]
+    assert len(ratios) == 20
+    assert ratios == sorted(ratios)
+
+
+def test_sweep_stops_at_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(draws.F, "highway", lambda input, *others, **_: input + sum(x.sum() for x in others))
+    with pytest.raises(SystemExit, match=r"wrong result.*highway"):
+        runpy.run_path(str(BENCHMARKS / "sweep.py"))["main"](["--op", "highway", "--elements", "10", "100"])

@@ -144,7 +144,7 @@ def test_registered_ops_pass_opcheck(op):
                 calls.append((func, args))
             return func(*args, **(kwargs or {}))
 
-    with Recorder():
+    with Recorder(), tt.backend("cpu"):
         results(op, *inputs())
     assert calls
     for func, args in calls:

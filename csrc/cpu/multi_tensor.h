@@ -1,7 +1,7 @@
 // The CPU driver for optimizers: all tensors of all groups in one parallel region.
 #pragma once
 
-#include "cpu/parallel.h"
+#include "cpu/staging.h"
 #include "ops/packed_step.h"
 
 namespace tt {
@@ -41,10 +41,21 @@ void share_out(const Batch* batches, int count, Context& context, const F& f) {
   parallel(context, work, 1, [&](int64_t begin, int64_t end) { f(Share{begin, end}); });
 }
 
+// Calls f(slot, task), for several smaller slots if the operands have to be staged.
+template <class F>
+TT_INLINE void for_dense(const Batch& batch, const Slot& slot, int64_t task, bool update, F f) {
+  const Walks* walks = batch.walks[&slot - batch.slots];
+  if (!walks) return f(slot, task);
+  const auto call = [](const Slot& dense, void* closure) { (*static_cast<F*>(closure))(dense, 0); };
+  staged(slot, *walks, batch.recipe.dtype, task, update, call, &f);
+}
+
 template <class T>
 TT_TASK void square_share(const Batch& batch, Share& share, double* partials) {
   share.take(batch, [&](const Slot& slot, int64_t task) {
-    partials[slot.first_task + task] = grad_squares<T>(slot, task);
+    double& sum = partials[slot.first_task + task] = 0;
+    for_dense(batch, slot, task, false,
+              [&](const Slot& dense, int64_t own) { sum += grad_squares<T>(dense, own); });
   });
 }
 
@@ -77,7 +88,8 @@ void update(const Batch* batches, int count, const double* grad_norm, Context& c
         share.take(batches[b], [&](const Slot& slot, int64_t task) {
           const double number = steps_taken(slot) + 1;
           if (number != prepared_for) step.prepare(batches[b].recipe, grad_norm, prepared_for = number);
-          update_task(step, slot, task);
+          for_dense(batches[b], slot, task, true,
+                    [&](const Slot& dense, int64_t own) { update_task(step, dense, own); });
         });
       });
     }

@@ -6,6 +6,7 @@
 #include "python/layer_norm.h"
 #include "python/maxout.h"
 #include "python/plan.h"
+#include "python/signature.h"
 
 extern "C" {
 extern const tt::Kernels tt_baseline_kernels, tt_avx2_kernels, tt_avx512_kernels, tt_cuda_kernels;
@@ -46,10 +47,28 @@ PyObject* common_device(PyObject*, PyObject* const* objects, Py_ssize_t count) t
   return nullptr;
 }
 
-// It runs before every op, so it skips pybind11's dispatch.
+// signature(arguments, tensors): equal for calls that differ only in the values of their first `tensors`
+// arguments. None if an argument is unusual.
+PyObject* signature(PyObject*, PyObject* const* objects, Py_ssize_t count) try {
+  if (count != 2 || !PyTuple_Check(objects[0]))
+    return PyErr_Format(PyExc_TypeError, "expected a tuple and a count");
+  const Py_ssize_t tensors = PyLong_AsSsize_t(objects[1]);
+  if (tensors < 0 && PyErr_Occurred()) return nullptr;
+  Signature key;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(objects[0]); ++i) {
+    if (!key.add(PyTuple_GET_ITEM(objects[0], i), i < tensors)) Py_RETURN_NONE;
+  }
+  return key.bytes();
+} catch (py::error_already_set& error) {
+  error.restore();
+  return nullptr;
+}
+
+// These run before every op, so they skip pybind11's dispatch.
 PyMethodDef fast_functions[] = {
     {"common_device", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(common_device)), METH_FASTCALL,
      nullptr},
+    {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL, nullptr},
     {}};
 
 }  // namespace
@@ -59,7 +78,7 @@ PYBIND11_MODULE(_C, module) {
   PyModule_AddFunctions(module.ptr(), fast_functions);
 
   py::class_<Plan>(module, "Plan")
-      .def(py::init<int>())
+      .def(py::init<int, bool>())
       .def_property_readonly("rule", &Plan::rule)
       .def("add_group", &Plan::add_group)
       .def("gather", &Plan::gather)

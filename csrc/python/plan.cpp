@@ -4,6 +4,8 @@
 #include <cmath>
 #include <tuple>
 
+#include "python/walk.h"
+
 namespace tt {
 namespace {
 
@@ -42,7 +44,7 @@ void count_on_host(Slot& slot) {
 
 }  // namespace
 
-Plan::Plan(int rule) : rule_(Rule(rule)) {
+Plan::Plan(int rule, bool stages) : rule_(Rule(rule)), stages_(stages) {
   if (rule < 0 || rule > int(Rule::sgd)) throw py::value_error("unknown update rule " + std::to_string(rule));
 }
 
@@ -88,18 +90,27 @@ bool Plan::add(int index, py::handle param, py::handle grad, py::handle state, s
   // Autograd may hand over any gradient, so that alone is always asked.
   const std::optional<Tensor> gradient = Tensor::view(grad),
                               weight = Tensor::view(param, gradient && gradient->size() == 1);
-  if (!weight || !weight->floating() || !weight->dense() || (state && !PyDict_Check(state.ptr())))
-    return false;
+  if (!weight || !weight->floating() || (state && !PyDict_Check(state.ptr()))) return false;
   const Dtype dtype = weight->dtype();
-  if (!gradient || !gradient->is(dtype) || !gradient->laid_out_like(*weight)) return false;
+  const StateFormat format = group.format_for(dtype);
+  const bool packed = format != StateFormat::as_parameter, bytes = format == StateFormat::int8;
+  const bool dense = weight->dense(), constrained = norm_dim && weight->rank() >= 2 && weight->size() > 0;
 
-  Entry entry = {{}, index, weight->device(), dtype, false, 0};
+  std::optional<Walks> walks;
+  const auto reaches = [&](py::handle object, const Tensor& tensor, int operand) {
+    if (dense && tensor.laid_out_like(*weight)) return true;
+    if (!stages_ || weight->device() != kHost || packed || constrained || !Tensor::view(object)) return false;
+    return walk_like(*weight, tensor, operand != kWalkedGrad, (walks ? *walks : walks.emplace()).of[operand]);
+  };
+  if (!dense && !reaches(param, *weight, kWalkedParam)) return false;
+  if (!gradient || !gradient->is(dtype) || !reaches(grad, *gradient, kWalkedGrad)) return false;
+
+  const int64_t span = dense ? weight->size() : Order(*weight).span(*weight);
+  Entry entry = {{}, index, weight->device(), dtype, false, 0, span, nullptr};
   Slot& slot = entry.slot;
   slot.param = weight->data();
   slot.grad = gradient->data();
   py::handle held[kCodeKeys + 1];
-  const StateFormat format = group.format_for(dtype);
-  const bool packed = format != StateFormat::as_parameter, bytes = format == StateFormat::int8;
   const Dtype state_dtype = !packed                          ? dtype
                             : format == StateFormat::float32 ? Dtype::float32
                                                              : Dtype::bfloat16;
@@ -123,7 +134,7 @@ bool Plan::add(int index, py::handle param, py::handle grad, py::handle state, s
                       : bytes              ? value->is_integer(8)
                       : k == kRemainderKey ? value->is_integer(16)
                                            : value->is(state_dtype);
-    if (!fits || !value->laid_out_like(*weight)) return false;
+    if (!fits || !reaches(held[k], *value, kWalkedStates + k)) return false;
     (k == kAverageKey ? slot.ema : k == kRemainderKey ? slot.remainder : slot.state[k]) = value->data();
   }
   for (int k = 0; bytes && k < kMaxStates; ++k) {
@@ -144,13 +155,14 @@ bool Plan::add(int index, py::handle param, py::handle grad, py::handle state, s
   }
 
   slot.channels = {1, weight->size(), 1};
-  if (norm_dim && weight->rank() >= 2 && weight->size() > 0) {
+  if (constrained) {
     const int dim = *norm_dim < 0 ? *norm_dim + weight->rank() : *norm_dim;
     if (dim < 0 || dim >= weight->rank() || packed) return false;  // a vector may end within a scale's block
     slot.channels = weight->channels(dim);
     slot.constrained = true;
   }
 
+  if (walks) entry.walks = &walks_.emplace_front(*walks);
   entries_.push_back(entry);
   read_.append(grad);
   written_.append(param);
@@ -194,7 +206,7 @@ void Plan::assign_waves() {
   extents.reserve(entries_.size());
   for (Entry& entry : entries_) {
     const auto begin = reinterpret_cast<uintptr_t>(entry.slot.param);
-    if (begin) extents.push_back({begin, begin + elements(entry.slot) * size_of(entry.dtype), &entry});
+    if (begin) extents.push_back({begin, begin + entry.span * size_of(entry.dtype), &entry});
   }
   std::sort(extents.begin(), extents.end(),
             [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
@@ -227,17 +239,20 @@ Plan::Batches Plan::arrange(int device, bool on_host, bool for_update) {
   int64_t task_size = 16384;
   while (!on_host && task_size > 2048 && result.size / task_size < 4096) task_size /= 2;
 
-  result.slots.reserve(order.size());  // batches point into it
+  result.slots.reserve(order.size());  // batches point into these
+  result.walks.reserve(order.size());
   for (size_t i = 0; i < order.size(); ++i) {
     const Entry& entry = *order[i];
     Slot& slot = result.slots.emplace_back(entry.slot);
+    result.walks.push_back(entry.walks);
     if (i == 0 || before(order[i - 1], order[i])) {
       const Group& group = groups_[entry.group];
       Batch& batch = result.batches.emplace_back(
           Batch{{rule_, entry.dtype, group.format_for(entry.dtype), group.master_for(entry.dtype), {}},
                 &slot,
                 0,
-                0});
+                0,
+                &result.walks.back()});
       const py::tuple& hypers = group.hypers;
       for (size_t k = 0; for_update && k < hypers.size(); ++k)
         batch.recipe.hypers[k] = scalar_on(device, hypers[k]);

@@ -1,6 +1,7 @@
 // The tensors of one optimizer step. They are gathered afresh each step, so no pointer can go stale.
 #pragma once
 
+#include <forward_list>
 #include <vector>
 
 #include "python/call.h"
@@ -9,7 +10,8 @@ namespace tt {
 
 class Plan {
  public:
-  explicit Plan(int rule);
+  // `stages`: the host's kernels take operands of any strides.
+  Plan(int rule, bool stages);
 
   // `keys` names the rule's states, the average and, with a `format`, what that adds; None where not in use.
   // `needs_counter`: a state without "step" is incomplete. `clipped`: the gradients count towards the norm.
@@ -50,10 +52,13 @@ class Plan {
     int group, device;
     Dtype dtype;
     bool counter_on_host;
-    int wave;  // parameters that share memory are updated one after another
+    int wave;      // parameters that share memory are updated one after another
+    int64_t span;  // from the parameter's first element to past its last
+    const Walks* walks;
   };
   struct Batches {
     std::vector<Slot> slots;
+    std::vector<const Walks*> walks;
     std::vector<Batch> batches;
     std::vector<int> groups, waves;  // of each batch
     int64_t size = 0;
@@ -64,8 +69,10 @@ class Plan {
   Batches arrange(int device, bool on_host, bool for_update);
 
   Rule rule_;
+  bool stages_;
   std::vector<Group> groups_;
   std::vector<Entry> entries_;
+  std::forward_list<Walks> walks_;
   py::list written_, read_;  // they also keep the memory alive
 };
 

@@ -10,6 +10,9 @@ from torchtricks.backends.selection import (
     reference_forced,
     reselect,
     select,
+    signature,
+    stages_operands,
+    too_small,
     transformed,
     unserved,
 )
@@ -26,7 +29,10 @@ __all__ = [
     "reference_forced",
     "reselect",
     "select",
+    "signature",
+    "stages_operands",
     "statuses",
+    "too_small",
     "transformed",
     "unserved",
 ]

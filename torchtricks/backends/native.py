@@ -13,6 +13,7 @@ HOST = -1  # native code names a device by this or by a GPU's index
 
 Plan = _C.Plan
 common_device = _C.common_device
+arguments_key = _C.signature
 
 
 def torch_device(device: int) -> torch.device:

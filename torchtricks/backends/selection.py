@@ -1,20 +1,25 @@
 """Which kernels serve a call. None means that the reference does."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from torchtricks.backends import native
-from torchtricks.backends.native import HOST, common_device
+from torchtricks.backends.native import HOST, arguments_key, common_device
 
 # A `_C.Backend` or the Triton package: both have one function a kernel, with the same signatures.
 Kernels: TypeAlias = Any
@@ -48,20 +53,21 @@ PROVIDERS: dict[str, Callable[[int], Kernels | str]] = {
 
 _forced: str | None = None  # process-wide, so that it reaches autograd's threads and Dynamo can read it
 _chosen: dict[int | None, Kernels | None] = {}
+_epoch = 0  # counts the changes of both
 
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:
     """Force "cpu", "cuda", "triton" or "reference" in every thread. A call that it cannot serve raises."""
-    global _forced, _chosen
+    global _forced, _chosen, _epoch
     if name != "reference" and name not in PROVIDERS:
         raise ValueError(f"backend: expected 'cpu', 'cuda', 'triton' or 'reference', but got {name!r}")
     previous = _forced, _chosen
-    _forced, _chosen = name, {}
+    _forced, _chosen, _epoch = name, {}, _epoch + 1
     try:
         yield
     finally:
-        _forced, _chosen = previous
+        _forced, _chosen, _epoch = *previous, _epoch + 1
 
 
 def reference_forced() -> bool:
@@ -71,6 +77,11 @@ def reference_forced() -> bool:
 def fuses_matmuls() -> bool:
     """Triton's matrix products have not been measured against cuBLAS for any shape, so none is a default."""
     return _forced == "triton"
+
+
+def stages_operands() -> bool:
+    """Whether the optimizer kernels for CPU tensors take any strides, as only the CPU's own do."""
+    return _forced is None or _forced == "cpu"
 
 
 def unserved(op: str, reason: str) -> None:
@@ -114,22 +125,40 @@ def mirrors_kernels(*tensors: Tensor | None) -> bool:
     )
 
 
+def signature(args: tuple[Any, ...], tensors: int) -> Hashable | None:
+    """All that an eager op's checks and `select` depend on, or None if a call has to be looked at afresh."""
+    key = arguments_key(args, tensors)
+    if key is None or transformed() or _len_torch_dispatch_stack():
+        return None
+    return key, _epoch, is_grad_enabled(), _is_any_autocast_enabled() and _autocast_dtypes()
+
+
+def _autocast_dtypes() -> tuple[torch.dtype | bool, ...]:
+    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    return enabled("cpu") and dtype("cpu"), enabled("cuda") and dtype("cuda")
+
+
+def too_small(input: Tensor, least: int) -> bool:
+    """Below `least` elements, stock PyTorch's shorter way through the host outweighs any kernel."""
+    return (
+        _forced is None
+        and type(input) is Tensor
+        and not is_dynamo_compiling()
+        and not _is_tracing()
+        and input.numel() < least
+    )
+
+
 def select(
-    op: str, input: Tensor, *others: Tensor | None, least: int = 0, random: bool = False, on_gpu: bool = True
+    op: str, input: Tensor, *others: Tensor | None, random: bool = False, on_gpu: bool = True
 ) -> Kernels | None:
     """The kernels for a forward call, or TRACED.
 
-    Below `least` elements, stock PyTorch's shorter way through the host outweighs any kernel. `random` says
-    that the op draws a mask. Without `on_gpu`, only a forced back end takes GPU tensors.
+    `random` says that the op draws a mask. Without `on_gpu`, only a forced back end takes GPU tensors.
     """
     if is_dynamo_compiling():
         return _select_compiled(op, (input, *others), random)
-    if (
-        _forced is None
-        and type(input) is Tensor
-        and not _is_tracing()
-        and (input.numel() < least or not (on_gpu or input.is_cpu))
-    ):
+    if not on_gpu and _forced is None and type(input) is Tensor and not input.is_cpu:
         return None
     if transformed():
         unserved(op, "torch.func, forward-mode AD and torch.jit.trace take the reference")
@@ -169,7 +198,7 @@ def _select_compiled(op: str, tensors: tuple[Tensor | None, ...], random: bool) 
 
 def reselect(kernels: Kernels, *tensors: Tensor | None) -> Kernels | None:
     """The kernels for the backward of a call that `kernels` served. None when it must be differentiable."""
-    if torch.is_grad_enabled():
+    if is_grad_enabled():
         return None
     if is_dynamo_compiling() or _len_torch_dispatch_stack():
         return TRACED

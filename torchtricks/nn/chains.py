@@ -40,13 +40,15 @@ class Chain(NamedTuple):
 
 def may_start(modules: Sequence[Any], start: int, input: Tensor) -> bool:
     """The quick tests: whether the input is large enough, and kernels would serve it."""
-    if type(modules[start]) in _NORMS:
-        least = thresholds.batch_norm(input, modules[start].training)
-    elif start + 1 < len(modules) and modules[start + 1].training:
-        least = thresholds.DROPOUT
-    else:
+    first, least = modules[start], thresholds.CHAIN
+    if type(first) not in _NORMS:
+        if start + 1 == len(modules) or not modules[start + 1].training:
+            return False
+    elif first.training:
+        least = thresholds.batch_statistics(input, least)
+    if backends.too_small(input, least) or _globally_hooked():
         return False
-    return backends.select("Sequential", input, least=least) is not None and not _globally_hooked()
+    return backends.select("Sequential", input) is not None
 
 
 def _undisturbed(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torchtricks.backends import TRACED, Kernels
 from torchtricks.ops import activation as activations
 from torchtricks.ops import bias_act_dropout, thresholds
 from torchtricks.ops import mask as masks
+from torchtricks.ops.calls import Call, cast, remembered
 from torchtricks.ops.fused import Results, fused_backward, fused_forward, reference_gradients
 from torchtricks.ops.layout import allocate, along, compute_dtype, dense_strides, laid_out
 from torchtricks.ops.operands import (
@@ -37,17 +38,29 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`."""
-    least = thresholds.batch_norm(input, training)
-    # cuDNN keeps the GPU until our kernels have been measured against it.
-    kernels = backends.select(
-        "batch_norm", input, running_mean, running_var, weight, bias, least=least, on_gpu=False
+    least = (
+        thresholds.batch_statistics(input, thresholds.BATCH_NORM)
+        if training
+        else thresholds.FROZEN_BATCH_NORM
     )
-    if kernels is None and not backends.mirrors_kernels(input):
+    if backends.too_small(input, least):
         return torch.nn.functional.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )
-    arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
-    return _run(kernels, *arguments, None, None, input.dtype, activations.NONE, 0.0, 0.0)
+    return _plain(input, weight, bias, None, None, running_mean, running_var, training, momentum, eps)
+
+
+def _prepare_plain(*args: Any) -> Call:
+    tensors, (training, momentum, eps) = args[:7], args[7:]
+    input = tensors[0]
+    # cuDNN keeps the GPU until our kernels have been measured against it.
+    kernels = backends.select("batch_norm", *tensors, on_gpu=False)
+    if kernels is None and not backends.mirrors_kernels(input):
+        return Call(_stock, tensors, (training, momentum, eps))
+    return _call(kernels, tensors, training, momentum, eps, input.dtype, activations.NONE, 0.0, 0.0)
+
+
+_plain = remembered(_prepare_plain, tensors=7)
 
 
 def batch_norm_act(
@@ -69,8 +82,30 @@ def batch_norm_act(
 
     Backward keeps the input, the residual, one bit an element for dropout, and per-channel statistics.
     """
+    code, slope, leak = activations.parse("batch_norm_act", activation, slope)
+    return _chain(
+        input,
+        weight,
+        bias,
+        slope,
+        residual,
+        running_mean,
+        running_var,
+        training,
+        momentum,
+        eps,
+        code,
+        leak,
+        p,
+    )
+
+
+def _prepare_chain(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, slope: Tensor | None, residual: Tensor | None,
+    running_mean: Tensor | None, running_var: Tensor | None, training: bool, momentum: float, eps: float,
+    code: int, leak: float, p: float,
+) -> Call:  # fmt: skip
     op = "batch_norm_act"
-    code, slope, leak = activations.parse(op, activation, slope)
     masks.check_probability(op, p)
     check_floating(op, input=input, residual=residual, slope=slope)
     if input.dim() < 2:
@@ -80,26 +115,20 @@ def batch_norm_act(
         residual = broadcast(op, "residual", residual, input.shape)
     if slope is not None:
         slope, dtype = channel_slopes(op, slope, input.size(1)), autocast_dtype(input, dtype)
-    kernels = backends.select(
-        op, input, running_mean, running_var, weight, bias, residual, slope, random=p > 0
+    tensors = input, weight, bias, slope, residual, running_mean, running_var
+    return _call(
+        backends.select(op, *tensors, random=p > 0), tensors, training, momentum, eps, dtype, code, leak, p
     )
-    return _run(
-        kernels,
-        input,
-        running_mean,
-        running_var,
-        weight,
-        bias,
-        training,
-        momentum,
-        eps,
-        slope,
-        residual,
-        dtype,
-        code,
-        leak,
-        p,
-    )
+
+
+_chain = remembered(_prepare_chain, tensors=7)
+
+
+def _stock(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, _slope: object, _residual: object,
+    running_mean: Tensor | None, running_var: Tensor | None, *options: Any,
+) -> Tensor:  # fmt: skip
+    return torch.nn.functional.batch_norm(input, running_mean, running_var, weight, bias, *options)
 
 
 def _is_regular(
@@ -122,38 +151,34 @@ def _is_regular(
     return not (mean.requires_grad or var.requires_grad) and input.numel() > (shape[0] if training else 0)
 
 
-def _run(
-    kernels: Kernels | None, input: Tensor, running_mean: Tensor | None, running_var: Tensor | None,
-    weight: Tensor | None, bias: Tensor | None, training: bool, momentum: float, eps: float,
-    slope: Tensor | None, residual: Tensor | None, dtype: torch.dtype, activation: int, leak: float, p: float,
-) -> Tensor:  # fmt: skip
-    arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
+def _call(
+    kernels: Kernels | None, tensors: tuple[Any, ...], training: bool, momentum: float, eps: float,
+    dtype: torch.dtype, activation: int, leak: float, p: float,
+) -> Call:  # fmt: skip
+    input, weight, bias, slope, residual, running_mean, running_var = tensors
     tail = dtype, activation, leak, p
-    if not (kernels is not None or backends.mirrors_kernels(input)) or not _is_regular(*arguments):
-        return _finish(torch.nn.functional.batch_norm(*arguments), slope, residual, None, (), *tail)
+    served = kernels is not None or backends.mirrors_kernels(input)
+    if not served or not _is_regular(input, running_mean, running_var, weight, bias, training, momentum, eps):
+        return Call(_finish, (_stock(*tensors, training, momentum, eps), slope, residual), (None, (), *tail))
     if not input.is_contiguous() and not _channels_last(input):
         input = input.contiguous()  # as stock's result is, which callers rely on to `view` it
     if kernels is None:
-        running = running_mean, running_var
         mask, strides = masks.forced_reference_mask(input, p)
         if training:
             var, mean = torch.var_mean(input.detach().double(), _other_dims(input), correction=0)
             _update_running(input, running_mean, running_var, mean, var, momentum)
-        return reference(
-            input, weight, bias, slope, residual, None if training else running, eps, mask, strides, *tail
-        )
+        running = None if training else (running_mean, running_var)
+        return Call(reference, (input, weight, bias, slope, residual), (running, eps, mask, strides, *tail))
 
     input, residual, stored = paired(input, residual, dtype)
-    key = masks.draw_key(input) if p > 0 else None
+    operands = input, weight, bias, slope, residual
+    key = masks.traced_key(kernels, input, p)
     options = key, dense_strides(input), stored, training, float(momentum), eps, activation, leak, p
     if kernels is TRACED and training:  # a registered op may not change its arguments
-        output, stats, *_ = torch.ops.torchtricks.batch_norm(
-            input, weight, bias, slope, residual, None, None, *options
-        )
+        output, stats, *_ = torch.ops.torchtricks.batch_norm(*operands, None, None, *options)
         _update_running(input, running_mean, running_var, stats[MEAN], stats[VARIANCE], momentum)
-    else:
-        output = _fused(kernels, input, weight, bias, slope, residual, running_mean, running_var, *options)
-    return output if stored == dtype else output.to(dtype)
+        return Call(Tensor.to, (output,), (dtype,))
+    return cast(_fused(kernels, (*operands, running_mean, running_var), options), stored, dtype)
 
 
 def _channels_last(input: Tensor) -> bool:
@@ -219,8 +244,8 @@ def _forward(
     if residual is not None:
         residual = laid_out(residual, strides)
     output = torch.empty_like(input, dtype=dtype)
-    stats = input.new_empty((STATISTICS, input.size(1)), dtype=compute_dtype(input.dtype))
-    mask, threshold, scale = masks.prepare(input, key, p)
+    stats = input.new_empty(STATISTICS, input.shape[1], dtype=compute_dtype(dtype))
+    key, mask, threshold, scale = masks.prepare(input, key, p)
     kernels.batch_norm(
         input, weight, bias, slope, residual, running_mean, running_var, key, mask, stats, output,
         training, momentum, eps, activation, leak, threshold, scale,
@@ -256,11 +281,9 @@ def _backward(
 
 
 def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
-    input, weight, bias, slope, residual, _, _, key, strides, _, training, _, eps, activation, leak, p = args
+    input, weight, bias, slope, residual, _, _, _, strides, _, training, _, eps, activation, leak, p = args
     residual = None if activation == activations.NONE else residual  # a plain sum's gradient needs no terms
-    ctx.save_for_backward(
-        input, weight, bias, slope, residual, results[1], None if key is None else results[2]
-    )
+    ctx.save_for_backward(input, weight, bias, slope, residual, results[1], results[2] if p else None)
     ctx.options, ctx.eps = (strides, training, activation, leak, p), eps
 
 

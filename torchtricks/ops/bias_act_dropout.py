@@ -10,6 +10,7 @@ from torchtricks import backends
 from torchtricks.backends import Kernels
 from torchtricks.ops import mask as masks
 from torchtricks.ops.activation import NONE, activate, parse
+from torchtricks.ops.calls import Call, cast, remembered
 from torchtricks.ops.fused import Results, fused_backward, fused_forward, reference_gradients
 from torchtricks.ops.layout import (
     along,
@@ -42,8 +43,15 @@ def bias_act_dropout(
     dim: int = -1,
 ) -> Tensor:
     """`residual + dropout(activation(input + bias))` in one pass. `bias` and `slope` lie along `dim`."""
+    code, slope, leak = parse("bias_act_dropout", activation, slope)
+    return _op(input, bias, slope, residual, code, leak, p, training, dim)
+
+
+def _prepare(
+    input: Tensor, bias: Tensor | None, slope: Tensor | None, residual: Tensor | None, code: int, leak: float,
+    p: float, training: bool, dim: int,
+) -> Call:  # fmt: skip
     op = "bias_act_dropout"
-    code, slope, leak = parse(op, activation, slope)
     masks.check_probability(op, p)
     check_floating(op, input=input, bias=bias, slope=slope, residual=residual)
     p, dtype = float(p) if training else 0.0, promoted(input.dtype, bias)
@@ -59,8 +67,12 @@ def bias_act_dropout(
         residual, dtype = broadcast(op, "residual", residual, input.shape), promoted(dtype, residual)
     kernels = backends.select(op, input, bias, slope, residual, random=p > 0)
     input, residual, stored = paired(input, residual, dtype)
-    output = run(kernels, input, bias, slope, residual, stored, channel_dim, code, leak, p)
-    return output if stored == dtype else output.to(dtype)
+    return cast(
+        call(kernels, (input, bias, slope, residual), stored, channel_dim, code, leak, p), stored, dtype
+    )
+
+
+_op = remembered(_prepare, tensors=4)
 
 
 def reference(
@@ -102,7 +114,7 @@ def _forward(
     if residual is not None:
         residual = laid_out(residual, strides)
     output = input if inplace else torch.empty_like(input, dtype=dtype)
-    mask, threshold, scale = masks.prepare(input, key, p)
+    key, mask, threshold, scale = masks.prepare(input, key, p)
     kernels.bias_act_dropout(
         input, bias, slope, residual, key, mask, output, dim, activation, leak, threshold, scale
     )
@@ -151,10 +163,8 @@ def _backward(
 
 
 def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
-    input, bias, slope, _, key, strides, _, dim, activation, leak, p, inplace = args
-    ctx.save_for_backward(
-        None if activation == NONE else input, bias, slope, None if key is None else results[1]
-    )
+    input, bias, slope, _, _, strides, _, dim, activation, leak, p, inplace = args
+    ctx.save_for_backward(None if activation == NONE else input, bias, slope, results[1] if p else None)
     ctx.options = strides, input.dtype, dim, activation, leak, p
     if inplace:
         ctx.mark_dirty(input)
@@ -193,36 +203,14 @@ _fused = fused_forward(
 )
 
 
-def run(
-    kernels: Kernels | None,
-    input: Tensor,
-    bias: Tensor | None,
-    slope: Tensor | None,
-    residual: Tensor | None,
-    dtype: torch.dtype,
-    dim: int | None,
-    activation: int,
-    leak: float,
-    p: float,
-    inplace: bool = False,
-) -> Tensor:
-    """The op on checked arguments. `inplace` is for eager kernels and a dense input only."""
+def call(
+    kernels: Kernels | None, tensors: tuple[Any, ...], dtype: torch.dtype, dim: int | None, activation: int,
+    leak: float, p: float, inplace: bool = False,
+) -> Call:  # fmt: skip
+    """The op on a checked input, bias, slope and residual. `inplace` needs eager kernels, a dense input."""
+    input, options = tensors[0], (dtype, dim, activation, leak, p)
     if kernels is None:
-        mask, strides = masks.forced_reference_mask(input, p)
-        return reference(input, bias, slope, residual, mask, strides, dtype, dim, activation, leak, p)
-    key = masks.draw_key(input) if p > 0 else None
+        return Call(reference, tensors, (*masks.forced_reference_mask(input, p), *options))
     return _fused(
-        kernels,
-        input,
-        bias,
-        slope,
-        residual,
-        key,
-        dense_strides(input),
-        dtype,
-        dim,
-        activation,
-        leak,
-        p,
-        inplace,
+        kernels, tensors, (masks.traced_key(kernels, input, p), dense_strides(input), *options, inplace)
     )

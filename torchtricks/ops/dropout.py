@@ -8,6 +8,7 @@ from torch import Tensor
 from torchtricks import backends
 from torchtricks.ops import bias_act_dropout, thresholds
 from torchtricks.ops.activation import NONE
+from torchtricks.ops.calls import Call, remembered, run
 from torchtricks.ops.layout import checked_dim, dense_strides
 from torchtricks.ops.mask import check_probability
 
@@ -26,32 +27,53 @@ def dropout(
     """
     check_probability("dropout", p)
     if shared_dims != ():
-        return _shared(input, p, training, inplace, shared_dims)
+        if not isinstance(shared_dims, Sequence):
+            raise TypeError(f"dropout: shared_dims must be a sequence of ints, but got {shared_dims!r}")
+        shared = [checked_dim("dropout", dim, input.dim()) for dim in shared_dims]
+        if training is False or p == 0:
+            return input
+        shape = [1 if dim in shared else size for dim, size in enumerate(input.shape)]
+        return _shared(input, shape, p, training, inplace)
     if training is False or p == 0:
         return input
-    kernels = (
-        backends.select("dropout", input, least=thresholds.DROPOUT, random=True) if training is True else None
-    )
-    if kernels is None and not (training is True and backends.mirrors_kernels(input)):
+    if training is not True or backends.too_small(input, thresholds.DROPOUT):
         return (torch.dropout_ if inplace else torch.dropout)(input, p, training)
-    direct = inplace and kernels is not None and kernels is not backends.TRACED and _writable(input)
-    output = bias_act_dropout.run(
-        kernels, input, None, None, None, input.dtype, None, NONE, 0.0, float(p), direct
-    )
-    if direct:
-        torch.autograd.graph.increment_version(input)
-    return input.copy_(output) if inplace and not direct else output
+    return _op(input, None, None, None, p) if not inplace else _in_place(input, p)
 
 
-def _shared(input: Tensor, p: float, training: bool, inplace: bool, shared_dims: Sequence[int]) -> Tensor:
-    if not isinstance(shared_dims, Sequence):
-        raise TypeError(f"dropout: shared_dims must be a sequence of ints, but got {shared_dims!r}")
-    shared = [checked_dim("dropout", dim, input.dim()) for dim in shared_dims]
-    if training is False or p == 0:
-        return input
+def _prepare(input: Tensor, _bias: None, _slope: None, _residual: None, p: float) -> Call:
+    kernels = backends.select("dropout", input, random=True)
+    if kernels is None and not backends.mirrors_kernels(input):
+        return Call(torch.dropout, (input,), (p, True))
+    return _call(kernels, input, p, False)
+
+
+_op = remembered(_prepare, tensors=4)
+
+
+def _call(kernels: backends.Kernels | None, input: Tensor, p: float, inplace: bool) -> Call:
+    tensors = input, None, None, None
+    return bias_act_dropout.call(kernels, tensors, input.dtype, None, NONE, 0.0, float(p), inplace)
+
+
+def _in_place(input: Tensor, p: float) -> Tensor:
+    kernels = backends.select("dropout", input, random=True)
+    if kernels is None and not backends.mirrors_kernels(input):
+        return torch.dropout_(input, p, True)
+    if kernels is None or kernels is backends.TRACED or not _writable(input):
+        return input.copy_(run(_call(kernels, input, p, False)))
+    output = run(_call(kernels, input, p, True))
+    torch.autograd.graph.increment_version(input)
+    return output
+
+
+def _shared(input: Tensor, mask_shape: Sequence[int], p: float, training: bool, inplace: bool) -> Tensor:
     # The mask is small, and torch's broadcast product already runs at the memory's speed.
-    ones = input.new_ones([1 if dim in shared else size for dim, size in enumerate(input.shape)])
-    factors = dropout(ones, p, training)
+    factors = input.new_empty(mask_shape)
+    if p < 1 and training is True and backends.too_small(factors, thresholds.DROPOUT):
+        factors.bernoulli_(1 - p).div_(1 - p)
+    else:
+        factors = dropout(factors.fill_(1), p, training)
     return input.mul_(factors) if inplace else input * factors
 
 
@@ -61,7 +83,13 @@ def _channels(
     # Stock has its own rules, warnings and errors for inputs without a batch dim.
     if not isinstance(input, Tensor) or input.dim() != spatial + 2:
         return stock(input, p, training, inplace)
-    return dropout(input, p, training, inplace, shared_dims=(2, 3, 4)[:spatial])
+    check_probability("dropout", p)
+    if training is False or p == 0:
+        return input
+    batch, channels, *_ = input.shape
+    if backends.too_small(input, thresholds.DROPOUT * input.numel() // (batch * channels or 1)):
+        return (torch.feature_dropout_ if inplace else torch.feature_dropout)(input, p, training)
+    return _shared(input, (batch, channels) + (1,) * spatial, p, training, inplace)
 
 
 def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -81,7 +109,11 @@ def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 
 def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
     """Drop whole samples, for stochastic depth (Huang et al., 2016)."""
-    return dropout(input, p, training, shared_dims=tuple(range(1, input.dim())))
+    check_probability("drop_path", p)
+    if training is False or p == 0:
+        return input
+    shape = input.shape
+    return _shared(input, (shape[0],) + (1,) * (len(shape) - 1) if shape else (), p, training, False)
 
 
 def _writable(input: Tensor) -> bool:

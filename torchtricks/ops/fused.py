@@ -15,6 +15,7 @@ from torch._C import _any_requires_grad
 from torchtricks import backends
 from torchtricks.backends import TRACED, Kernels
 from torchtricks.backends.native import common_device
+from torchtricks.ops.calls import Call
 
 Results = tuple[Tensor | None, ...]
 
@@ -24,6 +25,11 @@ class _AllocateOnly:
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         return lambda *args: None
+
+
+def needs_backward(kernels: Kernels, *tensors: Tensor | None) -> bool:
+    """A traced op cannot know, and so keeps what backward would need."""
+    return kernels is TRACED or (torch.is_grad_enabled() and _any_requires_grad(*tensors))
 
 
 def _register(name: str, schema: str, function: Callable[..., Results]) -> Callable[..., Results]:
@@ -66,9 +72,10 @@ def fused_forward(
     save: Callable[[Any, tuple[Any, ...], Results], None],
     gradients: Callable[..., Results],
     outputs: int = 1,
-) -> Callable[..., Any]:
-    """A differentiable `forward`, whose results are its `outputs`, what backward needs, and any None last.
+) -> Callable[[Kernels, tuple[Any, ...], tuple[Any, ...]], Call]:
+    """Makes differentiable calls of `forward(kernels, *tensors, *options)`.
 
+    Its results are its `outputs`, what backward needs, and any None last.
     `save(ctx, args, results)` keeps that. `gradients(ctx, *grads)` returns those of the leading arguments;
     `ctx.kernels` are the forward's.
     """
@@ -85,10 +92,18 @@ def fused_forward(
         save(ctx, inputs, output)
 
     def run_and_save(ctx: Any, *args: Any) -> Any:
-        ctx.kernels, args = args[-1], args[:-1]
-        results = forward(ctx.kernels, *args)
+        kernels, options = args[-1]
+        ctx.kernels, args = kernels, args[:-1] + options
+        results = forward(kernels, *args)
         save(ctx, args, results)
         return results[visible]
+
+    def run_only(*args: Any) -> Any:
+        kernels, options = args[-1]
+        return forward(kernels, *args[:-1], *options)[visible]
+
+    def run_traced(*args: Any) -> Any:
+        return op(*args)[visible]
 
     torch.library.register_autograd(
         f"torchtricks::{name}", lambda ctx, grads: padded(ctx, *grads), setup_context=save_traced
@@ -99,12 +114,11 @@ def fused_forward(
     # torch 2.11 wraps this in Python for the sake of torch.func, whose calls never get here.
     apply = super(torch.autograd.Function, function).apply
 
-    def call(kernels: Kernels, *args: Any) -> Any:
+    def call(kernels: Kernels, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Call:
         if kernels is TRACED:
-            return op(*args)[visible]
-        if torch.is_grad_enabled() and _any_requires_grad(*args):
-            return apply(*args, kernels)
-        return forward(kernels, *args)[visible]
+            return Call(run_traced, tensors, options)
+        # The options travel as one argument, because autograd looks at each.
+        return Call(apply if needs_backward(kernels, *tensors) else run_only, tensors, ((kernels, options),))
 
     return call
 

@@ -1,5 +1,6 @@
 """Highway gating (Srivastava et al., 2015)."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -9,8 +10,10 @@ from torch import Tensor
 from torchtricks import backends
 from torchtricks.backends import Kernels
 from torchtricks.ops import activation as activations
+from torchtricks.ops.calls import Call, remembered
 from torchtricks.ops.fused import Results, fused_backward, fused_forward, reference_gradients
 from torchtricks.ops.layout import (
+    all_laid_out,
     allocate,
     checked_dim,
     compute_dtype,
@@ -47,6 +50,13 @@ def highway(
     `gate="carry"` swaps `t` and `1 - t`, and `sigmoid(carry_logits)` replaces `1 - t`. Without `gate_logits`,
     `hidden` holds along `dim` the candidate, the gate's logits and, for `gate="both"`, the carry's.
     """
+    return _op(input, hidden, gate_logits, carry_logits, activation, gate, dim)
+
+
+def _prepare(
+    input: Tensor, hidden: Tensor, gate_logits: Tensor | None, carry_logits: Tensor | None,
+    activation: str | None, gate: Gate, dim: int,
+) -> Call:  # fmt: skip
     code, leak = check_options(activation, gate)
     check_floating("highway", input=input, hidden=hidden, gate_logits=gate_logits, carry_logits=carry_logits)
     if gate == "carry" and carry_logits is not None:
@@ -68,8 +78,9 @@ def highway(
             )
 
     kernels = backends.select("highway", hidden, input, gate_logits, carry_logits)
+    options = packed, dim, code, leak, gate == "carry"
     if kernels is None:
-        return reference(input, hidden, gate_logits, carry_logits, packed, dim, code, leak, gate == "carry")
+        return Call(reference, (input, hidden, gate_logits, carry_logits), options)
     if packed == 1 or carry_logits is not None or input.dtype != hidden.dtype:
         hidden = hidden.to(promoted(promoted(hidden.dtype, gate_logits), carry_logits))
         hidden, _, dtype = paired(hidden, None, promoted(hidden.dtype, input))
@@ -77,19 +88,11 @@ def highway(
         gate_logits, carry_logits = (
             x if x is None else x.to(hidden.dtype) for x in (gate_logits, carry_logits)
         )
-    return _fused(
-        kernels,
-        input,
-        hidden,
-        gate_logits,
-        carry_logits,
-        dense_strides(hidden),
-        packed,
-        dim,
-        code,
-        leak,
-        gate == "carry",
-    )
+    layout = geometry(hidden.shape, dense_strides(hidden), packed, dim)
+    return _fused(kernels, (input, hidden, gate_logits, carry_logits), (*layout, *options))
+
+
+_op = remembered(_prepare, tensors=4)
 
 
 def reference(
@@ -108,36 +111,31 @@ def reference(
     )
 
 
-def _arranged(
-    hidden: Tensor, others: Sequence[Tensor | None], strides: Sequence[int], packed: int, dim: int
-) -> tuple[Tensor, list[Any], int]:
-    """All operands in the order of `hidden`'s dims, and the length of a part's rows."""
-    width = hidden.numel()
-    hidden = laid_out(hidden, strides)
-    if packed > 1:
-        size = hidden.size(dim) // packed
-        width, strides = size * strides[dim], resized_strides(hidden.shape, strides, dim, size)
-    return hidden, [x if x is None else laid_out(x, strides) for x in others], width
+def geometry(shape: Sequence[int], strides: Sequence[int], packed: int, dim: int) -> tuple[Any, ...]:
+    """`hidden`'s strides, those that put the other operands in its order, and the length of a part's rows."""
+    if packed == 1:
+        return strides, strides, math.prod(shape)
+    size = shape[dim] // packed
+    return strides, resized_strides(shape, strides, dim, size), size * strides[dim]
 
 
 def _forward(
     kernels: Kernels, input: Tensor, hidden: Tensor, gate: Tensor | None, carry: Tensor | None,
-    strides: Sequence[int], packed: int, dim: int, *options: Any,
+    hidden_strides: Sequence[int], strides: Sequence[int], width: int, packed: int, _dim: int, *options: Any,
 ) -> Results:  # fmt: skip
-    hidden, (input, gate, carry), width = _arranged(hidden, (input, gate, carry), strides, packed, dim)
+    input, gate, carry = all_laid_out(strides, input, gate, carry)
     output = torch.empty_like(input)
-    kernels.highway(input, hidden, gate, carry, output, packed, width, *options)
+    kernels.highway(input, laid_out(hidden, hidden_strides), gate, carry, output, packed, width, *options)
     return (output,)
 
 
 def _backward(
     kernels: Kernels, needs: Sequence[bool], grad: Tensor, input: Tensor, hidden: Tensor, gate: Tensor | None,
-    carry: Tensor | None, strides: Sequence[int], packed: int, dim: int, *options: Any,
+    carry: Tensor | None, hidden_strides: Sequence[int], strides: Sequence[int], width: int, packed: int,
+    _dim: int, *options: Any,
 ) -> Results:  # fmt: skip
-    hidden, (grad, input, gate, carry), width = _arranged(
-        hidden, (grad, input, gate, carry), strides, packed, dim
-    )
-    tensors: tuple[Any, ...] = input, hidden, gate, carry
+    grad, input, gate, carry = all_laid_out(strides, grad, input, gate, carry)
+    tensors: tuple[Any, ...] = input, laid_out(hidden, hidden_strides), gate, carry
     grads = allocate(tensors, needs)
     kernels.highway_backward(grad, *tensors, *grads, packed, width, *options)
     return grads
@@ -151,11 +149,14 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
 def _gradients(ctx: Any, grad: Tensor) -> Results:
     kernels, needs = backends.reselect(ctx.kernels, grad), ctx.needs_input_grad[:4]
     if kernels is None:
-        return reference_gradients(reference, ctx.saved_tensors, ctx.options[1:], needs, grad)
+        return reference_gradients(reference, ctx.saved_tensors, ctx.options[3:], needs, grad)
     return gradients(kernels, needs, grad, *ctx.saved_tensors, *ctx.options)
 
 
 _TENSORS = "Tensor input, Tensor hidden, Tensor? gate, Tensor? carry"
-_OPTIONS = "SymInt[] strides, int packed, int dim, int activation, float leak, bool gate_carries"
+_OPTIONS = (
+    "SymInt[] hidden_strides, SymInt[] strides, SymInt width, int packed, int dim, int activation,"
+    " float leak, bool gate_carries"
+)
 gradients = fused_backward("highway_backward", f"Tensor grad, {_TENSORS}, {_OPTIONS}", _backward)
 _fused = fused_forward("highway", f"{_TENSORS}, {_OPTIONS}", _forward, _save, _gradients)

@@ -1,16 +1,18 @@
 """Layer normalisation (Ba et al., 2016) of a residual sum."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
-from torch._C import _any_requires_grad
 
 from torchtricks import backends
-from torchtricks.backends import TRACED, Kernels
+from torchtricks.backends import Kernels
 from torchtricks.ops import mask as masks
-from torchtricks.ops.fused import Results, fused_backward, fused_forward, reference_gradients
+from torchtricks.ops import thresholds
+from torchtricks.ops.calls import Call, remembered
+from torchtricks.ops.fused import Results, fused_backward, fused_forward, needs_backward, reference_gradients
 from torchtricks.ops.layout import channel_gradient, compute_dtype, contiguous, contiguous_strides
 from torchtricks.ops.operands import autocasting, broadcast, check_floating, check_vector, paired, promoted
 
@@ -37,6 +39,14 @@ def dropout_add_layer_norm(
     return_sum: bool = False,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """`layer_norm(dropout(input) + residual)` over the last dim. With `return_sum`, also the sum."""
+    output, total = _op(input, residual, weight, bias, p, training, eps, return_sum)
+    return (output, total) if return_sum else output
+
+
+def _prepare(
+    input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, p: float, training: bool,
+    eps: float, return_sum: bool,
+) -> Call:  # fmt: skip
     op = "dropout_add_layer_norm"
     masks.check_probability(op, p)
     check_floating(op, input=input, residual=residual, weight=weight, bias=bias)
@@ -51,21 +61,45 @@ def dropout_add_layer_norm(
     # Autocast runs layer_norm in float32 everywhere but on the CPU.
     dtype = compute_dtype(sum_dtype) if autocasting(input) and not input.is_cpu else sum_dtype
 
+    tensors = input, residual, weight, bias
+    # Without dropout, stock has two good kernels, and its sum reads any strides.
+    least = thresholds.LAYER_NORM if input.is_contiguous() or torch.is_grad_enabled() else sys.maxsize
+    if p == 0 and backends.too_small(input, least) and all(x is None or x.dtype == dtype for x in tensors):
+        return Call(_stock, tensors, (input.shape[-1:], eps))
     kernels = backends.select(op, input, residual, weight, bias, random=p > 0)
     if kernels is None:
         mask, _ = masks.forced_reference_mask(input, p)
-        x = masks.drop(input.to(compute_dtype(sum_dtype)), mask, contiguous_strides(input.shape), p)
-        total = (x + residual).to(sum_dtype)
-        output = reference(total, weight, bias, eps, dtype)
-    else:
-        input, added, _ = paired(input, residual, sum_dtype)
-        wide = compute_dtype(input.dtype)
-        weight, bias = (x if x is None or x.dtype == input.dtype else x.to(wide) for x in (weight, bias))
-        key = masks.draw_key(input) if p > 0 else None
-        keep = return_sum or kernels is TRACED or dtype != sum_dtype
-        keep = keep or (torch.is_grad_enabled() and _any_requires_grad(input, added, weight, bias))
-        output, total = _fused(kernels, input, added, weight, bias, key, sum_dtype, dtype, eps, p, keep)
-    return (output, total) if return_sum else output
+        return Call(_whole_reference, tensors, (mask, sum_dtype, dtype, eps, p))
+    input, added, _ = paired(input, residual, sum_dtype)
+    wide = compute_dtype(input.dtype)
+    weight, bias = (x if x is None or x.dtype in (input.dtype, wide) else x.to(wide) for x in (weight, bias))
+    operands = input, added, weight, bias
+    keep = return_sum or dtype != sum_dtype or needs_backward(kernels, *operands)
+    return _fused(kernels, operands, (masks.traced_key(kernels, input, p), sum_dtype, dtype, eps, p, keep))
+
+
+_op = remembered(_prepare, tensors=4)
+
+
+def _stock(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Sequence[int],
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    total = (input + residual).contiguous()
+    return torch.layer_norm(total, shape, weight, bias, eps), total
+
+
+def _whole_reference(
+    input: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, mask: Tensor | None,
+    sum_dtype: torch.dtype, dtype: torch.dtype, eps: float, p: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    x = masks.drop(input.to(compute_dtype(sum_dtype)), mask, contiguous_strides(input.shape), p)
+    total = (x + residual).to(sum_dtype)
+    return reference(total, weight, bias, eps, dtype), total
 
 
 def reference(
@@ -84,7 +118,7 @@ def _forward(
     output = torch.empty_like(input, dtype=dtype)
     total = torch.empty_like(input, dtype=sum_dtype) if keep else output
     stats = input.new_empty((*input.shape[:-1], 2), dtype=compute_dtype(dtype))
-    mask, threshold, scale = masks.prepare(input, key, p)
+    key, mask, threshold, scale = masks.prepare(input, key, p)
     kernels.layer_norm(input, residual, weight, bias, key, mask, total, stats, output, eps, threshold, scale)
     return output, total, stats, mask
 
@@ -114,8 +148,8 @@ def _backward(
 
 
 def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
-    input, residual, weight, bias, key, _, dtype, eps, p, _ = args
-    ctx.save_for_backward(results[1], weight, bias, results[2], None if key is None else results[3])
+    input, residual, weight, bias, _, _, dtype, eps, p, _ = args
+    ctx.save_for_backward(results[1], weight, bias, results[2], results[3] if p else None)
     ctx.options = input.dtype, residual.dtype, dtype, eps, p
     ctx.set_materialize_grads(False)
 

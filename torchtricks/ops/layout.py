@@ -16,9 +16,16 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
 def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     """The tensor itself if its elements lie at these strides, or else a copy whose elements do."""
     own = tensor.stride()
-    if own == strides or all(n == 1 or a == b for n, a, b in zip(tensor.shape, own, strides, strict=True)):
+    if own == tuple(strides):
         return tensor
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    shape = tensor.shape
+    if 1 in shape and all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True)):
+        return tensor
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+def all_laid_out(strides: Sequence[int], *tensors: Tensor | None) -> list[Any]:
+    return [x if x is None or x.stride() == strides else laid_out(x, strides) for x in tensors]
 
 
 def compute_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -2,15 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C import _any_requires_grad
 from torch.nn.functional import linear
 
 from torchtricks import backends
-from torchtricks.backends import TRACED, Kernels
+from torchtricks.backends import Kernels
 from torchtricks.ops import highway, maxout
-from torchtricks.ops.fused import Results, fused_forward, reference_gradients
+from torchtricks.ops.calls import run
+from torchtricks.ops.fused import Results, fused_forward, needs_backward, reference_gradients
 from torchtricks.ops.layout import contiguous
 from torchtricks.ops.operands import autocast_dtype, promoted
 
@@ -23,7 +22,7 @@ def maxout_linear(input: Tensor, weight: Tensor, bias: Tensor | None, pieces: in
     kernels, operands, keep = _prepare("maxout_linear", input, weight, bias) if fits else (None, (), False)
     if kernels is None:
         return maxout.maxout(linear(input, weight, bias), pieces, -1)
-    return _maxout(kernels, *operands, pieces, keep).view(*input.shape[:-1], weight.size(0) // pieces)
+    return run(_maxout(kernels, operands, (pieces, keep))).view(*input.shape[:-1], weight.size(0) // pieces)
 
 
 def highway_linear(
@@ -37,7 +36,8 @@ def highway_linear(
     if kernels is None:
         return highway.highway(input, linear(input, weight, bias), activation=activation, gate=gate)
     carried = input.to(promoted(input.dtype, operands[0])).reshape(operands[0].shape)
-    return _highway(kernels, *operands, carried, parts, code, leak, gate == "carry", keep).view(input.shape)
+    options = parts, code, leak, gate == "carry", keep
+    return run(_highway(kernels, (*operands, carried), options)).view(input.shape)
 
 
 def _prepare(
@@ -55,7 +55,7 @@ def _prepare(
     )
     if kernels is None or not regular or not input.numel() or not weight.numel():
         return None, (), False
-    keep = kernels is TRACED or (torch.is_grad_enabled() and _any_requires_grad(input, weight, bias))
+    keep = needs_backward(kernels, input, weight, bias)
     matrix: Any = operands[0]
     return kernels, (matrix.reshape(-1, weight.size(1)), *operands[1:]), keep
 
@@ -86,7 +86,9 @@ def _maxout_save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
 def _maxout_gradients(ctx: Any, grad: Tensor) -> Results:
     input, weight, winners = ctx.saved_tensors
     shape = input.size(0), weight.size(0)
-    wide = maxout.gradient(ctx.kernels, grad, winners, shape, (shape[1], 1), ctx.pieces, 1, False)
+    wide = maxout.gradient(
+        ctx.kernels, grad, winners, *maxout.geometry(shape, (shape[1], 1), ctx.pieces, 1, False)
+    )
     return _linear_gradients(ctx, wide, input, weight)
 
 
@@ -119,8 +121,9 @@ def _highway_gradients(ctx: Any, grad: Tensor) -> Results:
             _highway_reference, (input, weight, bias, carried), ctx.options, needs, grad
         )
     parts, *options = ctx.options
-    wanted, strides = (needs[3], True, False, False), (hidden.size(1), 1)
-    found = highway.gradients(kernels, wanted, grad, carried, hidden, None, None, strides, parts, 1, *options)
+    wanted = needs[3], True, False, False
+    layout = highway.geometry(hidden.shape, (hidden.size(1), 1), parts, 1)
+    found = highway.gradients(kernels, wanted, grad, carried, hidden, None, None, *layout, parts, 1, *options)
     return *_linear_gradients(ctx, found[1], input, weight), found[0]
 
 

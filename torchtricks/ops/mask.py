@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from torchtricks import backends
+from torchtricks.backends import TRACED, Kernels
 from torchtricks.ops.layout import compute_dtype, dense_strides
 
 _WORD = 0xFFFFFFFF
@@ -31,11 +32,17 @@ def scale(p: float) -> float:
     return 1 / (1 - p) if p < 1 else 0.0
 
 
-def prepare(like: Tensor, key: Tensor | None, p: float) -> tuple[Tensor | None, int, float]:
-    """What a forward kernel needs: a mask to fill if there is a key, the threshold and the scale."""
-    if key is None:
-        return None, 0, 1.0
-    return like.new_empty((like.numel() + 31) // 32, dtype=torch.int32), threshold(p), scale(p)
+def traced_key(kernels: Kernels, like: Tensor, p: float) -> Tensor | None:
+    """A registered op must be a pure function, so its key is drawn outside it. An eager op draws its own."""
+    return draw_key(like) if p > 0 and kernels is TRACED else None
+
+
+def prepare(like: Tensor, key: Tensor | None, p: float) -> tuple[Tensor | None, Tensor | None, int, float]:
+    """What a forward kernel needs: the key, a mask to fill, the threshold and the scale."""
+    if p == 0:
+        return None, None, 0, 1.0
+    mask = like.new_empty((like.numel() + 31) // 32, dtype=torch.int32)
+    return draw_key(like) if key is None else key, mask, threshold(p), scale(p)
 
 
 def philox(counter: Sequence[Tensor], key: Tensor) -> list[Tensor]:

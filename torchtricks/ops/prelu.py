@@ -6,17 +6,29 @@ from torch import Tensor
 from torchtricks import backends
 from torchtricks.ops import bias_act_dropout, thresholds
 from torchtricks.ops.activation import PRELU
+from torchtricks.ops.calls import Call, remembered
 from torchtricks.ops.layout import checked_dim
 from torchtricks.ops.operands import autocast_dtype
 
 
 def prelu(input: Tensor, weight: Tensor, *, dim: int = 1) -> Tensor:
     """`input` where it is positive, else `weight * input`: one slope in all, or one a channel of `dim`."""
-    kernels = backends.select(
-        "prelu", input, weight, least=thresholds.PRELU if torch.is_grad_enabled() else thresholds.INFERENCE
-    )
+    if (
+        dim == 1
+        and backends.too_small(input, thresholds.PRELU_INFERENCE)
+        and (
+            input.numel() < thresholds.PRELU
+            or not (torch.is_grad_enabled() or thresholds.has_short_rows(input))
+        )
+    ):
+        return torch.prelu(input, weight)
+    return _op(input, None, weight, None, dim)
+
+
+def _prepare(input: Tensor, _bias: None, weight: Tensor, _residual: None, dim: int) -> Call:
+    kernels = backends.select("prelu", input, weight)
     if kernels is None and not backends.mirrors_kernels(input, weight):
-        return torch.prelu(input, weight) if dim == 1 else _stock(input, weight, dim)
+        return Call(_stock, (input, weight), (dim,))
     channel_dim = _channel_dim(input, weight, dim)
     # Under autocast the result is as stock's, but the slope keeps its precision.
     dtype = autocast_dtype(input, input.dtype)
@@ -24,7 +36,10 @@ def prelu(input: Tensor, weight: Tensor, *, dim: int = 1) -> Tensor:
         raise RuntimeError(f"prelu: input is {input.dtype} but weight is {weight.dtype}")
     if dtype != input.dtype:
         input = input.to(dtype)
-    return bias_act_dropout.run(kernels, input, None, weight, None, dtype, channel_dim, PRELU, 0.0, 0.0)
+    return bias_act_dropout.call(kernels, (input, None, weight, None), dtype, channel_dim, PRELU, 0.0, 0.0)
+
+
+_op = remembered(_prepare, tensors=4)
 
 
 def _channel_dim(input: Tensor, weight: Tensor, dim: int) -> int | None:
@@ -45,6 +60,6 @@ def _channel_dim(input: Tensor, weight: Tensor, dim: int) -> int | None:
 
 
 def _stock(input: Tensor, weight: Tensor, dim: int) -> Tensor:
-    if isinstance(input, Tensor) and _channel_dim(input, weight, dim) is None:
+    if dim == 1 or (isinstance(input, Tensor) and _channel_dim(input, weight, dim) is None):
         return torch.prelu(input, weight)
     return torch.prelu(input.movedim(dim, 0).unsqueeze(0), weight).squeeze(0).movedim(0, dim)

@@ -68,7 +68,7 @@ class Step:
 
     def _plan(self, groups: list[Group]) -> Plan:
         """A plan without tensors. Making it checks the hyper-parameters."""
-        rule, plan = self.rule, Plan(self.rule.code)
+        rule, plan = self.rule, Plan(self.rule.code, backends.stages_operands())
         for group in groups:
             hypers = (  # `Hyper` in csrc/kernels.h
                 group["lr"],

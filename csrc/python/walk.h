@@ -1,0 +1,66 @@
+// Describes a tensor of any strides in the order in which a parameter's elements lie in memory.
+#pragma once
+
+#include <algorithm>
+
+#include "python/tensor.h"
+
+namespace tt {
+
+// A tensor's dims of more than one element, outermost first.
+class Order {
+ public:
+  explicit Order(const Tensor& tensor) {
+    for (int dim = 0; dim < tensor.rank(); ++dim) {
+      if (tensor.shape(dim) > 1 && rank_++ < kWalkRank) dims_[rank_ - 1] = dim;
+    }
+    if (!fits()) return;
+    for (int k = 0; k < rank_; ++k) {
+      std::iter_swap(dims_ + k, std::max_element(dims_ + k, dims_ + rank_, [&](int a, int b) {
+                       return tensor.stride(a) < tensor.stride(b);
+                     }));
+    }
+  }
+
+  bool fits() const { return rank_ <= kWalkRank; }
+
+  // The elements from the first to past the last, or 0 if two may share an address. For the tensor of the
+  // constructor.
+  int64_t span(const Tensor& tensor) const {
+    int64_t covered = 1;
+    for (int k = rank_ - 1; k >= 0; --k) {
+      if (tensor.stride(dims_[k]) < covered) return 0;
+      covered += (tensor.shape(dims_[k]) - 1) * tensor.stride(dims_[k]);
+    }
+    return covered;
+  }
+
+  // For a tensor of the same shape.
+  Walk walk(const Tensor& tensor) const {
+    Walk walk = {};
+    for (int k = 0; k < rank_; ++k) {
+      const int64_t size = tensor.shape(dims_[k]), stride = tensor.stride(dims_[k]);
+      const bool continues = walk.rank && walk.stride[walk.rank - 1] == size * stride;
+      if (!continues) walk.shape[walk.rank++] = 1;
+      walk.shape[walk.rank - 1] *= size, walk.stride[walk.rank - 1] = stride;
+    }
+    return walk.rank == 1 && walk.stride[0] == 1 ? Walk{} : walk;
+  }
+
+ private:
+  int dims_[kWalkRank], rank_ = 0;
+};
+
+// Fills `walk` if `tensor` has the parameter's shape and device, and the kernel can read or write it.
+inline bool walk_like(const Tensor& param, const Tensor& tensor, bool written, Walk& walk) {
+  if (tensor.device() != param.device() || tensor.rank() != param.rank()) return false;
+  for (int dim = 0; dim < param.rank(); ++dim) {
+    if (tensor.shape(dim) != param.shape(dim)) return false;
+  }
+  const Order order(param);
+  if (!order.fits() || (written && !Order(tensor).span(tensor))) return false;
+  walk = order.walk(tensor);
+  return true;
+}
+
+}  // namespace tt
