@@ -124,3 +124,16 @@ def test_bad_arguments(options, error, message):
 def test_a_constant_row_gives_zeros(kernel_device, width):
     x = torch.full((2, width), 1000.1, device=kernel_device)
     assert not F.dropout_add_layer_norm(x, torch.zeros_like(x)).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_small_calls_on_no_forced_back_end_are_as_accurate(dtype):
+    x, weight, bias = (randn(*shape, device="cpu", dtype=dtype) for shape in [(2000, 16), (16,), (16,)])
+    assert_same_op(
+        lambda x, *affine: F.dropout_add_layer_norm(x, torch.zeros_like(x), *affine),
+        lambda x, *affine: torch.nn.functional.layer_norm(x, (16,), *affine),
+        x,
+        weight,
+        bias,
+        scale=4.0,
+    )

@@ -25,7 +25,7 @@ def as_key(low, high=0):
 
 def kernel_mask(key, size, p, device):
     x = torch.ones(size, device=device)
-    _, mask, _, _ = masks.prepare(x, key, p)
+    mask = x.new_empty((size + 31) // 32, dtype=torch.int32)
     kernels = backends.for_device("test", common_device(x))
     kernels.bias_act_dropout(
         x, None, None, None, key.to(device), mask, x, None, 0, 0.0, masks.threshold(p), 1.0

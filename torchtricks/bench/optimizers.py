@@ -75,7 +75,7 @@ class Step:
         # Three quarters of the gradients' norm: the clip acts, and their squares stay within float16.
         return 0.75 * math.sqrt(sum(map(math.prod, self.shapes()))) if self.clip else None
 
-    def _ours(self, params: list[Tensor]) -> Any:
+    def optimizer(self, params: list[Tensor]) -> Any:
         extras = {
             "max_grad_norm": self._max_grad_norm(),
             "l1": self.l1,
@@ -120,7 +120,7 @@ class Step:
         weights, grads = self._tensors(setup)
         params = self._parameters(weights, grads, setup.dtype)
         expected = self._parameters(weights, grads, torch.promote_types(setup.dtype, torch.float32))
-        ours = self._ours(params)
+        ours = self.optimizer(params)
         stock_step, averages = self._stock(expected, VARIANTS["foreach=False"])
         for scale in (4, -0.5):  # adaptive rules hide a clip that scales every step alike
             for mine, theirs, grad in zip(params, expected, grads, strict=True):
@@ -144,7 +144,7 @@ class Step:
         if self.denormal:  # SGD's state holds gradients, and the others' their squares
             least = torch.finfo(setup.dtype).smallest_normal
             grads = [grad * (least / 64 if self.name == "SGD" else least**0.5 / 64) for grad in grads]
-        calls = {OURS: self._ours(self._parameters(weights, grads, setup.dtype)).step}
+        calls = {OURS: self.optimizer(self._parameters(weights, grads, setup.dtype)).step}
         accepted = inspect.signature(getattr(torch.optim, self.name)).parameters
         for label, variant in VARIANTS.items():
             # Stock's fused step overwrites the gaps of a strided parameter.

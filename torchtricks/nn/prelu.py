@@ -23,7 +23,9 @@ class PReLU(Leaf, torch.nn.PReLU):
         self.dim = dim
 
     def _compute(self, input: Tensor) -> Tensor:
-        return F.prelu(input, self.weight, dim=self.dim)
+        # Module.__getattr__ is slow, but pruning, parametrisations and DataParallel move the weight.
+        weight = self._parameters.get("weight")
+        return F.prelu(input, self.weight if weight is None else weight, dim=self.dim)
 
     def extra_repr(self) -> str:
         return super().extra_repr() + (f", dim={self.dim}" if self.dim != 1 else "")

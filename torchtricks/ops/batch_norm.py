@@ -13,7 +13,7 @@ from torchtricks.ops import bias_act_dropout, thresholds
 from torchtricks.ops import mask as masks
 from torchtricks.ops.calls import Call, cast, remembered
 from torchtricks.ops.fused import Results, fused_backward, fused_forward, reference_gradients
-from torchtricks.ops.layout import allocate, along, compute_dtype, dense_strides, laid_out
+from torchtricks.ops.layout import allocate, along, compute_dtype, contiguous_strides, dense_strides, laid_out
 from torchtricks.ops.operands import (
     autocast_dtype,
     broadcast,
@@ -38,11 +38,10 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`."""
-    least = (
-        thresholds.batch_statistics(input, thresholds.BATCH_NORM)
-        if training
-        else thresholds.FROZEN_BATCH_NORM
-    )
+    if training:
+        least = thresholds.batch_statistics(input, thresholds.BATCH_NORM)
+    else:
+        least = thresholds.frozen_batch_norm(input)
     if backends.too_small(input, least):
         return torch.nn.functional.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
@@ -160,8 +159,10 @@ def _call(
     served = kernels is not None or backends.mirrors_kernels(input)
     if not served or not _is_regular(input, running_mean, running_var, weight, bias, training, momentum, eps):
         return Call(_finish, (_stock(*tensors, training, momentum, eps), slope, residual), (None, (), *tail))
-    if not input.is_contiguous() and not _channels_last(input):
-        input = input.contiguous()  # as stock's result is, which callers rely on to `view` it
+    # Stock's result is contiguous or channels_last, which callers rely on to `view` it.
+    keeps_order = input.is_contiguous() or _channels_last(input)
+    if not keeps_order and (kernels is None or kernels is TRACED):
+        input, keeps_order = input.contiguous(), True
     if kernels is None:
         mask, strides = masks.forced_reference_mask(input, p)
         if training:
@@ -173,12 +174,21 @@ def _call(
     input, residual, stored = paired(input, residual, dtype)
     operands = input, weight, bias, slope, residual
     key = masks.traced_key(kernels, input, p)
-    options = key, dense_strides(input), stored, training, float(momentum), eps, activation, leak, p
+    strides = dense_strides(input) if keeps_order else tuple(contiguous_strides(input.shape))
+    options = key, strides, stored, training, float(momentum), eps, activation, leak, p
     if kernels is TRACED and training:  # a registered op may not change its arguments
         output, stats, *_ = torch.ops.torchtricks.batch_norm(*operands, None, None, *options)
         _update_running(input, running_mean, running_var, stats[MEAN], stats[VARIANCE], momentum)
         return Call(Tensor.to, (output,), (dtype,))
-    return cast(_fused(kernels, (*operands, running_mean, running_var), options), stored, dtype)
+    call = _fused(kernels, (*operands, running_mean, running_var), options)
+    if not keeps_order:
+        call = Call(_on_contiguous, call.tensors, (*call.options, call.function))
+    return cast(call, stored, dtype)
+
+
+def _on_contiguous(input: Tensor, *args: Any) -> Tensor:
+    """Calls the last argument. Backward then finds the copy, and makes none of its own."""
+    return args[-1](input.contiguous(), *args[:-1])
 
 
 def _channels_last(input: Tensor) -> bool:

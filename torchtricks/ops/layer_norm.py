@@ -1,6 +1,5 @@
 """Layer normalisation (Ba et al., 2016) of a residual sum."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -62,9 +61,8 @@ def _prepare(
     dtype = compute_dtype(sum_dtype) if autocasting(input) and not input.is_cpu else sum_dtype
 
     tensors = input, residual, weight, bias
-    # Without dropout, stock has two good kernels, and its sum reads any strides.
-    least = thresholds.LAYER_NORM if input.is_contiguous() or torch.is_grad_enabled() else sys.maxsize
-    if p == 0 and backends.too_small(input, least) and all(x is None or x.dtype == dtype for x in tensors):
+    uniform = all(x is None or x.dtype == dtype for x in tensors)
+    if p == 0 and uniform and backends.too_small(input, thresholds.layer_norm(input)):
         return Call(_stock, tensors, (input.shape[-1:], eps))
     kernels = backends.select(op, input, residual, weight, bias, random=p > 0)
     if kernels is None:

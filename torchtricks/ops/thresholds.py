@@ -1,12 +1,14 @@
 """The sizes below which stock PyTorch's shorter way through the host outweighs a kernel, in elements."""
 
-from torch import Tensor
+import sys
+
+from torch import Tensor, is_grad_enabled
 
 DROPOUT = 2**13
 PRELU = 2**14
 BATCH_NORM = 2**15
 CHAIN = 2**13  # of modules that one kernel stands in for
-LAYER_NORM = 2**15  # without dropout
+LAYER_NORM = 2**16
 # With no statistics to gather, stock already runs at the cache's speed, unless its inner loop is short.
 FROZEN_BATCH_NORM = 2**18
 PRELU_INFERENCE = 2**21
@@ -16,7 +18,25 @@ def has_short_rows(input: Tensor) -> bool:
     return input.shape[-1] < 16 or (input.dim() > 1 and input.stride(1) == 1 and input.shape[1] < 16)
 
 
+def _has_planes(input: Tensor) -> bool:
+    return input.dim() > 2 and input.is_contiguous() and input.stride(1) > 1
+
+
 def batch_statistics(input: Tensor, least: int) -> int:
     """With the channels innermost, stock's statistics lose their digits to a large mean, at any size."""
-    planes = type(input) is Tensor and input.dim() > 2 and input.is_contiguous() and input.stride(1) > 1
-    return least if planes else 0
+    return least if type(input) is Tensor and _has_planes(input) else 0
+
+
+def frozen_batch_norm(input: Tensor) -> int:
+    """Stock's backward is not vectorised for half types with the channels innermost."""
+    slow = (
+        is_grad_enabled() and type(input) is Tensor and input.element_size() == 2 and not _has_planes(input)
+    )
+    return 2**10 if slow else FROZEN_BATCH_NORM
+
+
+def layer_norm(input: Tensor) -> int:
+    """Without dropout, stock has two good kernels, and its sum reads any strides."""
+    if is_grad_enabled():
+        return LAYER_NORM if input.element_size() > 2 else 0  # it sums half gradients in half precision
+    return 0 if input.is_contiguous() else sys.maxsize
