@@ -33,7 +33,7 @@ def cost(workload: Workload, elements: int) -> tuple[float, float]:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=f"{__doc__} It uses the default allocator, and 12 GB.")
+    parser = argparse.ArgumentParser(description=f"{__doc__} It uses the default allocator, and 14 GB.")
     parser.add_argument("--rows", type=int, default=2**14, help=f"of {WIDTH} elements (default: %(default)s)")
     rows = parser.parse_args(argv).rows
     table = Table("op", "ns an element", "at 10x", "bytes an element", "at 10x")

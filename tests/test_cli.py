@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import torchtricks as tt
 from torchtricks import backends, cli
 from torchtricks.bench import cases, draws, memory, runner, timer
 from torchtricks.bench.layers import dropout, prelu
@@ -140,6 +141,8 @@ def test_sweep_lists_the_worst_cases_first(capsys, tmp_path):
 
 
 def test_sweep_stops_at_a_wrong_result(monkeypatch):
-    monkeypatch.setattr(draws.F, "highway", lambda input, *others, **_: input + sum(x.sum() for x in others))
+    monkeypatch.setattr(
+        tt.nn.functional, "highway", lambda input, *others, **_: input + sum(x.sum() for x in others)
+    )
     with pytest.raises(SystemExit, match=r"wrong result.*highway"):
         runpy.run_path(str(BENCHMARKS / "sweep.py"))["main"](["--op", "highway", "--elements", "10", "100"])
