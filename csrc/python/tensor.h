@@ -22,6 +22,17 @@ struct Torch {
   int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, Context::Range body, void* closure);
   int32_t (*get_num_threads)(uint32_t* count);
 
+  // These take the address of an at::Tensor, which lies `handle_offset` bytes into its Python object.
+  template <class T>
+  using Getter = int32_t (*)(void* handle, T* result);
+  Getter<int64_t> get_storage_size, get_storage_offset, get_numel;
+  Getter<int32_t> get_dtype, get_device_type;
+  Getter<bool> is_contiguous,
+      has_storage;  // older versions lack the last, and `has_storage_function` stands in
+  py::handle has_storage_function;
+  size_t (*element_size)(int32_t dtype);
+  Py_ssize_t handle_offset;
+
   void load();
 };
 inline Torch torch;
@@ -55,5 +66,8 @@ class Tensor {
   Dtype dtype_;
   bool floating_;
 };
+
+// Guards for the tensors that Python hands to stock ops or to Triton.
+extern PyMethodDef guard_functions[];
 
 }  // namespace tt
