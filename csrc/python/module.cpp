@@ -57,6 +57,7 @@ PyMethodDef fast_functions[] = {
 PYBIND11_MODULE(_C, module) {
   torch.load();
   PyModule_AddFunctions(module.ptr(), fast_functions);
+  PyModule_AddFunctions(module.ptr(), guard_functions);
 
   py::class_<Plan>(module, "Plan")
       .def(py::init<int>())

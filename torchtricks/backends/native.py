@@ -13,6 +13,9 @@ HOST = -1  # native code names a device by this or by a GPU's index
 
 Plan = _C.Plan
 common_device = _C.common_device
+check_storage = _C.check_storage
+check_tensors = _C.check_tensors
+forms = _C.forms
 
 
 def torch_device(device: int) -> torch.device:
