@@ -114,6 +114,12 @@ def mirrors_kernels(*tensors: Tensor | None) -> bool:
     )
 
 
+def check_tensor(op: str, tensor: Tensor) -> None:
+    """What `select` checks, for a tensor that stock ops get without it: they crash on a freed storage."""
+    if not is_dynamo_compiling():
+        native.check_tensors(op, tensor, ())
+
+
 def select(
     op: str, input: Tensor, *others: Tensor | None, least: int = 0, random: bool = False, on_gpu: bool = True
 ) -> Kernels | None:
@@ -124,6 +130,7 @@ def select(
     """
     if is_dynamo_compiling():
         return _select_compiled(op, (input, *others), random)
+    native.check_tensors(op, input, others)
     if (
         _forced is None
         and type(input) is Tensor

@@ -4,6 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtricks.backends import check_tensor
 from torchtricks.nn import functional as F
 from torchtricks.nn.leaf import Leaf
 
@@ -21,6 +22,7 @@ def normalise(module: Any, function: Callable[..., Tensor], input: Tensor, **tai
     if training and not module.track_running_stats:
         mean = var = None
     if counter is not None:
+        check_tensor("batch_norm", counter)
         counter.add_(1)  # first, as in stock: a checkpoint's recomputation stops inside `function`
     if momentum is None:  # a cumulative average
         momentum = 0.0 if counter is None else 1.0 / float(counter)

@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from torchtricks.backends import check_tensor
 from torchtricks.nn import functional as F
 from torchtricks.nn.chains import takes_epilogue
 from torchtricks.nn.leaf import Leaf
@@ -51,6 +52,7 @@ class HighwayStack(Leaf):
         self.reset_gates()
 
     def _compute(self, input: Tensor) -> Tensor:
+        check_tensor("highway", input)
         layer: Any
         for layer in self.layers:
             if takes_epilogue(layer):

@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from torchtricks.backends import check_tensor
 from torchtricks.nn import functional as F
 from torchtricks.nn.chains import takes_epilogue
 from torchtricks.nn.leaf import Leaf
@@ -42,6 +43,7 @@ class MaxoutLinear(Leaf):
         self.linear = torch.nn.Linear(in_features, out_features * pieces, bias, device, dtype)
 
     def _compute(self, input: Tensor) -> Tensor:
+        check_tensor("maxout", input)
         if takes_epilogue(self.linear):
             return maxout_linear(input, self.linear.weight, self.linear.bias, self.pieces)
         return F.maxout(self.linear(input), self.pieces, -1)

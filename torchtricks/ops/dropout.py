@@ -46,6 +46,7 @@ def dropout(
 def _shared(input: Tensor, p: float, training: bool, inplace: bool, shared_dims: Sequence[int]) -> Tensor:
     if not isinstance(shared_dims, Sequence):
         raise TypeError(f"dropout: shared_dims must be a sequence of ints, but got {shared_dims!r}")
+    backends.check_tensor("dropout", input)
     shared = [checked_dim("dropout", dim, input.dim()) for dim in shared_dims]
     if training is False or p == 0:
         return input
@@ -60,6 +61,8 @@ def _channels(
 ) -> Tensor:
     # Stock has its own rules, warnings and errors for inputs without a batch dim.
     if not isinstance(input, Tensor) or input.dim() != spatial + 2:
+        backends.check_tensor("dropout", input)
+        check_probability("dropout", p)
         return stock(input, p, training, inplace)
     return dropout(input, p, training, inplace, shared_dims=(2, 3, 4)[:spatial])
 
@@ -81,6 +84,8 @@ def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: boo
 
 def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
     """Drop whole samples, for stochastic depth (Huang et al., 2016)."""
+    if not isinstance(input, Tensor):
+        backends.check_tensor("drop_path", input)
     return dropout(input, p, training, shared_dims=tuple(range(1, input.dim())))
 
 

@@ -40,6 +40,8 @@ def dropout_add_layer_norm(
     op = "dropout_add_layer_norm"
     masks.check_probability(op, p)
     check_floating(op, input=input, residual=residual, weight=weight, bias=bias)
+    if type(eps) is not float and not hasattr(eps, "__float__"):
+        raise TypeError(f"{op}: eps must be a number, but got {eps!r}")
     if input.dim() == 0 or residual is None:
         raise ValueError(
             f"{op}: it needs a residual and an input with a last dim, but got shape {tuple(input.shape)}"

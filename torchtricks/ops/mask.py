@@ -12,7 +12,11 @@ _WORD = 0xFFFFFFFF
 
 
 def check_probability(op: str, p: float) -> None:
-    if not 0.0 <= p <= 1.0:
+    try:
+        valid = 0.0 <= p <= 1.0
+    except TypeError:
+        raise TypeError(f"{op}: dropout probability has to be a number, but got {p!r}") from None
+    if not valid:
         raise ValueError(f"{op}: dropout probability has to be between 0 and 1, but got {p}")
 
 

@@ -31,12 +31,12 @@ def maxout(input: Tensor, pieces: int, dim: int = 1, *, grouping: Grouping = "ad
     As in `torch.max`, the first maximum wins and NaN propagates.
     """
     check_options(pieces, grouping)
+    kernels = backends.select("maxout", input, least=thresholds.MAXOUT)
     shape = input.shape or (1,)
     dim = checked_dim("maxout", dim, len(shape))
     size, chunked = shape[dim], grouping == "chunked"
     if size % pieces:
         raise ValueError(f"maxout: {pieces} pieces do not divide the {size} units of dim {dim}")
-    kernels = backends.select("maxout", input, least=thresholds.MAXOUT)
     if pieces > MOST_PIECES:
         backends.unserved("maxout", f"it takes up to {MOST_PIECES} pieces")
     if kernels is None or not 1 < pieces <= MOST_PIECES:

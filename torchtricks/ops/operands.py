@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from torchtricks.backends import check_tensor
 from torchtricks.ops.layout import compute_dtype
 
 
 def check_floating(op: str, **tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is not None and not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+        given = tensor is not None or name == "input" or name == "hidden"
+        if given and not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
             got = tensor.dtype if isinstance(tensor, Tensor) else repr(tensor)
             raise TypeError(f"{op}: {name} must be a floating-point tensor, but got {got}")
 
@@ -21,6 +23,7 @@ def check_vector(op: str, name: str, values: Tensor | None, size: int) -> None:
 def broadcast(op: str, name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
     if tensor.shape == shape:
         return tensor
+    check_tensor(op, tensor)
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(own != 1 and own != wanted for own, wanted in pairs):
         raise RuntimeError(f"{op}: {name} has shape {tuple(tensor.shape)}, which does not fit {tuple(shape)}")
@@ -30,6 +33,7 @@ def broadcast(op: str, name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
 def channel_slopes(op: str, slope: Tensor | None, channels: int) -> Tensor | None:
     """One slope a channel, from one in all if need be."""
     if slope is not None and slope.dim() <= 1 and slope.numel() == 1:
+        check_tensor(op, slope)
         slope = slope.to(compute_dtype(slope.dtype)).expand(channels)
     check_vector(op, "slope", slope, channels)
     return slope

@@ -29,6 +29,8 @@ def prelu(input: Tensor, weight: Tensor, *, dim: int = 1) -> Tensor:
 
 def _channel_dim(input: Tensor, weight: Tensor, dim: int) -> int | None:
     """None for a shared slope."""
+    if weight is None:
+        raise TypeError("prelu: weight must be a tensor, but got None")
     if weight.dim() > 1:
         raise RuntimeError(f"prelu: weight must be a scalar or 1-D, but has shape {tuple(weight.shape)}")
     slopes, rank = weight.numel(), input.dim()
