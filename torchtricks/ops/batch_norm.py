@@ -264,11 +264,11 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
     ctx.options, ctx.eps = (strides, training, activation, leak, p), eps
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Results:
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
     kernels, needs = backends.reselect(ctx.kernels, grad), ctx.needs_input_grad[:5]
     if kernels is not None:
-        return _fused_backward(kernels, needs, grad, *ctx.saved_tensors, *ctx.options)
-    *tensors, stats, mask = ctx.saved_tensors
+        return _fused_backward(kernels, needs, grad, *saved, *ctx.options)
+    *tensors, stats, mask = saved
     strides, training, *tail = ctx.options
     running = None if training else (stats[MEAN], stats[VARIANCE])
     return reference_gradients(

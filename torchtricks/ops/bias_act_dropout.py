@@ -160,8 +160,8 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
         ctx.mark_dirty(input)
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Results:
-    input, bias, slope, mask = ctx.saved_tensors
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
+    input, bias, slope, mask = saved
     needs_input, needs_bias, needs_slope, needs_residual = ctx.needs_input_grad[:4]
     passes_through = input is None and mask is None and needs_input
     needs = needs_input and not passes_through, needs_bias, needs_slope

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _any_requires_grad
+from torch.compiler import is_dynamo_compiling
 
 from torchtricks import backends
 from torchtricks.backends import TRACED, Kernels
-from torchtricks.backends.native import common_device
+from torchtricks.backends.native import check_storage, common_device, forms
 
 Results = tuple[Tensor | None, ...]
 
@@ -59,6 +60,18 @@ def fused_backward(name: str, schema: str, backward: Callable[..., Results]) -> 
     return call
 
 
+def _changed(name: str, saved: Sequence[Any], before: bytes) -> RuntimeError:
+    """Assigning `.data`, resizing a storage and saved-tensor hooks all get past autograd's version check."""
+    x = next(x for k, x in enumerate(saved) if forms(x) != before[8 * k : 8 * k + 8])
+    now = (
+        "None" if x is None else f"a {type(x).__name__} of {x.dtype} and shape {tuple(x.shape)} on {x.device}"
+    )
+    return RuntimeError(
+        f"{name}: a tensor saved for backward has changed its type, dtype, shape or device, or its storage "
+        f"has been freed or shrunk; it is now {now}"
+    )
+
+
 def fused_forward(
     name: str,
     schema: str,
@@ -69,25 +82,32 @@ def fused_forward(
 ) -> Callable[..., Any]:
     """A differentiable `forward`, whose results are its `outputs`, what backward needs, and any None last.
 
-    `save(ctx, args, results)` keeps that. `gradients(ctx, *grads)` returns those of the leading arguments;
-    `ctx.kernels` are the forward's.
+    `save(ctx, args, results)` keeps that. `gradients(ctx, saved, *grads)` returns those of the leading
+    arguments; `ctx.kernels` are the forward's.
     """
     op = _register(name, schema, forward)
     visible = 0 if outputs == 1 else slice(outputs)
 
     def padded(ctx: Any, *grads: Tensor) -> Results:
-        results = gradients(ctx, *grads[:outputs])
+        tensors = ctx.saved_tensors
+        if not is_dynamo_compiling():
+            check_storage(name, grads)
+            if forms(*tensors) != ctx.forms:
+                raise _changed(name, tensors, ctx.forms)
+        results = gradients(ctx, tensors, *grads[:outputs])
         return results + (None,) * (len(ctx.needs_input_grad) - len(results))
 
     def save_traced(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
         ctx.kernels = TRACED
         ctx.mark_non_differentiable(*output[outputs:])
         save(ctx, inputs, output)
+        ctx.forms = forms(*ctx.to_save)
 
     def run_and_save(ctx: Any, *args: Any) -> Any:
         ctx.kernels, args = args[-1], args[:-1]
         results = forward(ctx.kernels, *args)
         save(ctx, args, results)
+        ctx.forms = forms(*ctx.to_save)
         return results[visible]
 
     torch.library.register_autograd(

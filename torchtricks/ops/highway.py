@@ -148,11 +148,11 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
     ctx.options = args[4:]
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Results:
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
     kernels, needs = backends.reselect(ctx.kernels, grad), ctx.needs_input_grad[:4]
     if kernels is None:
-        return reference_gradients(reference, ctx.saved_tensors, ctx.options[1:], needs, grad)
-    return gradients(kernels, needs, grad, *ctx.saved_tensors, *ctx.options)
+        return reference_gradients(reference, saved, ctx.options[1:], needs, grad)
+    return gradients(kernels, needs, grad, *saved, *ctx.options)
 
 
 _TENSORS = "Tensor input, Tensor hidden, Tensor? gate, Tensor? carry"

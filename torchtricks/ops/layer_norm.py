@@ -122,8 +122,8 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, grad: Tensor | None, grad_sum: Tensor | None) -> Results:
-    total, weight, bias, stats, mask = ctx.saved_tensors
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor | None, grad_sum: Tensor | None) -> Results:
+    total, weight, bias, stats, mask = saved
     input_dtype, residual_dtype, dtype, eps, p = ctx.options
     needs = ctx.needs_input_grad[:4]
     kernels = None if grad is None else backends.reselect(ctx.kernels, grad, grad_sum)

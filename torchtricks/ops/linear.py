@@ -83,8 +83,8 @@ def _maxout_save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
     ctx.pieces = args[3]
 
 
-def _maxout_gradients(ctx: Any, grad: Tensor) -> Results:
-    input, weight, winners = ctx.saved_tensors
+def _maxout_gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
+    input, weight, winners = saved
     shape = input.size(0), weight.size(0)
     wide = maxout.gradient(ctx.kernels, grad, winners, shape, (shape[1], 1), ctx.pieces, 1, False)
     return _linear_gradients(ctx, wide, input, weight)
@@ -111,8 +111,8 @@ def _highway_save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
     ctx.options = args[4:8]
 
 
-def _highway_gradients(ctx: Any, grad: Tensor) -> Results:
-    input, weight, bias, carried, hidden = ctx.saved_tensors
+def _highway_gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
+    input, weight, bias, carried, hidden = saved
     kernels, needs = backends.reselect(ctx.kernels, grad), ctx.needs_input_grad[:4]
     if kernels is None:
         return reference_gradients(

@@ -130,8 +130,8 @@ def gradient(forward_kernels: Kernels, grad: Tensor, *saved: Any) -> Tensor | No
     )
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Results:
-    return (gradient(ctx.kernels, grad, *ctx.saved_tensors, *ctx.options),)
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
+    return (gradient(ctx.kernels, grad, *saved, *ctx.options),)
 
 
 _OPTIONS = "SymInt[] strides, int pieces, int dim, bool chunked"
