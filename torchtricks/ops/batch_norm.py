@@ -129,8 +129,19 @@ def _run(
 ) -> Tensor:  # fmt: skip
     arguments = input, running_mean, running_var, weight, bias, training, momentum, eps
     tail = dtype, activation, leak, p
-    if not (kernels is not None or backends.mirrors_kernels(input)) or not _is_regular(*arguments):
+    regular = (kernels is not None or backends.mirrors_kernels(input)) and _is_regular(*arguments)
+    if kernels is None or not regular:
+        _check_beside(
+            input, running_var=running_var, weight=weight, bias=bias, slope=slope, residual=residual
+        )
+    if not regular:
         return _finish(torch.nn.functional.batch_norm(*arguments), slope, residual, None, (), *tail)
+    if training and running_mean is not None and running_var is not None:
+        for name, values in ("running_mean", running_mean), ("running_var", running_var):
+            if values.stride() == (0,) and len(values) > 1:
+                raise RuntimeError(
+                    f"batch_norm: {name} is expanded, so its elements share memory; clone() it"
+                )
     if not input.is_contiguous() and not _channels_last(input):
         input = input.contiguous()  # as stock's result is, which callers rely on to `view` it
     if kernels is None:
@@ -154,6 +165,14 @@ def _run(
     else:
         output = _fused(kernels, input, weight, bias, slope, residual, running_mean, running_var, *options)
     return output if stored == dtype else output.to(dtype)
+
+
+def _check_beside(input: Tensor, **others: Tensor | None) -> None:
+    """Stock ops notice these faults only after the running statistics have changed."""
+    for name, x in others.items():
+        if x is not None and (x.device != input.device or not x.is_floating_point()):
+            found = f"{x.dtype} on {x.device}"
+            raise RuntimeError(f"batch_norm: {name} must be floats on {input.device}, but is {found}")
 
 
 def _channels_last(input: Tensor) -> bool:
