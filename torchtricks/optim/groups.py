@@ -13,6 +13,8 @@ def param_groups(model: nn.Module, **regularisers: float | None) -> list[dict[st
     Biases, norm scales and PReLU slopes get none of the three, whatever the optimizer's own settings. The
     weights of transposed convolutions form a group of their own, because their outputs lie along dim 1.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"param_groups: expected a torch.nn.Module, but got {type(model).__name__}")
     for name in regularisers.keys() - _OFF.keys():
         raise TypeError(f"param_groups: expected one of {list(_OFF)}, but got {name!r}")
     weights: dict[str, Any] = {"params": [], **regularisers}

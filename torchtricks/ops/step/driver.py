@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchtricks import backends
-from torchtricks.backends.native import Plan, common_device, torch_device
+from torchtricks.backends.native import Plan, check_storage, common_device, torch_device
 from torchtricks.ops.layout import compute_dtype, dense_strides, laid_out
 from torchtricks.ops.step import reference, shards, storage
 from torchtricks.ops.step.checks import check
@@ -70,6 +70,7 @@ class Step:
         """A plan without tensors. Making it checks the hyper-parameters."""
         rule, plan = self.rule, Plan(self.rule.code)
         for group in groups:
+            check_storage(self.op, *group.values())
             hypers = (  # `Hyper` in csrc/kernels.h
                 group["lr"],
                 group["weight_decay"],
