@@ -1,6 +1,6 @@
 """What all the optimizers add to torch's."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any, ClassVar
@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from torchtricks.backends.native import check_storage
 from torchtricks.ops.layout import compute_dtype, dense_strides, laid_out
 from torchtricks.ops.step import shards, storage
-from torchtricks.ops.step.checks import check_packed
+from torchtricks.ops.step.checks import check_average, check_checkpoint, check_packed, check_storages
 from torchtricks.ops.step.driver import Step
 from torchtricks.ops.step.options import DEFAULTS, FORMAT_VERSION, Options, checked_options
 from torchtricks.ops.step.rules import Group, Rule, State
@@ -40,6 +41,7 @@ class FusedOptimizer(torch.optim.Optimizer):
 
     def _validate(self, group: Group) -> None:
         name = type(self).__name__
+        check_storage(name, *group.values())
         if (version := group.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise ValueError(f"{name}: state of format version {version!r} needs a later torchtricks")
         checked_options(name, {**DEFAULTS, **group})
@@ -69,19 +71,23 @@ class FusedOptimizer(torch.optim.Optimizer):
     @contextmanager
     def averaged(self) -> Iterator[None]:
         """Give the parameters their moving averages, and their own values back on leaving."""
+        name = type(self).__name__
         if all(group["ema_decay"] is None for group in self.param_groups):
-            raise RuntimeError(f"{type(self).__name__}: averaged() needs ema_decay, but it is None")
+            raise RuntimeError(f"{name}: averaged() needs ema_decay, but it is None")
         groups = (group["params"] for group in self.param_groups if group["ema_decay"] is not None)
-        own = {
-            param: param.detach().clone() for param in chain(*groups) if "ema" in self.state.get(param, ())
+        averages = {
+            param: self.state[param]["ema"] for param in chain(*groups) if "ema" in self.state.get(param, ())
         }
+        for param, average in averages.items():
+            check_average(name, param, average)
+        own = {param: param.detach().clone() for param in averages}
         was_averaging, self._averaging = self._averaging, True
         try:
-            _assign({param: self.state[param]["ema"] for param in own})
+            _assign(name, averages)
             yield
         finally:
-            _assign(own)
             self._averaging = was_averaging
+            _assign(name, own)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # load_state_dict comes through here. Options that the checkpoint lacks keep their values, and so
@@ -98,19 +104,32 @@ class FusedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         def make_portable(_: object, saved: dict[str, Any]) -> None:
             saved["state"] = {
-                index: storage.portable(self._rule, state) if isinstance(state, dict) else state
+                index: self._portable(state) if isinstance(state, dict) else state
                 for index, state in saved["state"].items()
             }
 
         with self.register_state_dict_post_hook(make_portable, prepend=True):
             return super().state_dict()
 
+    def _portable(self, state: State) -> State:
+        # Only codes are read. Other state may be offloaded, with its storage freed, and is saved as it is.
+        if any(key + storage.CODES in state for key in self._rule.states):
+            check_storages(type(self).__name__, state)
+        return storage.portable(self._rule, state)
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Hooks at the inner ends of both queues see what torch loads, and mend it before any other hook.
         loaded: list[dict[str, Any]] = []
         before = self.state, self.param_groups
+
+        def receive(_: object, final: dict[str, Any]) -> None:
+            check_checkpoint(type(self).__name__, final)
+            loaded.append(final)
+
+        if not isinstance(state_dict, Mapping):  # torch copies it before any hook runs
+            check_checkpoint(type(self).__name__, state_dict)
         with (
-            self.register_load_state_dict_pre_hook(lambda _, final: loaded.append(final)),
+            self.register_load_state_dict_pre_hook(receive),
             self.register_load_state_dict_post_hook(lambda _: self._mend(loaded[0]), prepend=True),
         ):
             try:
@@ -152,6 +171,14 @@ class FusedOptimizer(torch.optim.Optimizer):
 
 
 @torch.no_grad()
-def _assign(values: dict[Tensor, Tensor]) -> None:
+def _assign(op: str, values: dict[Tensor, Tensor]) -> None:
+    """A parameter that has been freed or reshaped does not keep the others from their values."""
+    failure = None
     for param, value in values.items():
-        param.copy_(value)
+        try:
+            check_average(op, param, value)
+            param.copy_(value)
+        except RuntimeError as error:
+            failure = failure or error
+    if failure is not None:
+        raise failure

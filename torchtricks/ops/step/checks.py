@@ -1,8 +1,11 @@
 """Whatever would stop a step half way is raised here, before it starts."""
 
+from collections.abc import Mapping, Sequence
+
 import torch
 from torch import Tensor
 
+from torchtricks.backends.native import check_storage
 from torchtricks.ops.layout import checked_dim
 from torchtricks.ops.step import packing, storage
 from torchtricks.ops.step.rules import Group, Rule, State
@@ -15,6 +18,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.co
 def check(op: str, rule: Rule, group: Group, param: Tensor, grad: Tensor, state: State) -> None:
     if not isinstance(state, dict):
         raise RuntimeError(f"{op}: a parameter's state must be a dict, but got {state!r}")
+    check_storages(op, state, param, grad)
     lost = [key for key in rule.required if storage.held(state, key) is None]
     if 0 < len(lost) < len(rule.required):
         raise RuntimeError(f"{op}: a state with {list(state)} has lost {lost}")
@@ -66,8 +70,44 @@ def check(op: str, rule: Rule, group: Group, param: Tensor, grad: Tensor, state:
     step = state.get("step")
     if step is not None and not (isinstance(step, Tensor) and step.numel() == 1):
         raise RuntimeError(f"{op}: state 'step' must be a tensor of one element, but got {step!r}")
+    if step is not None and (step.layout != torch.strided or (step.is_meta and not param.is_meta)):
+        raise RuntimeError(f"{op}: state 'step' must hold a plain value, but got {step!r}")
     if step is not None and step.requires_grad:
         raise RuntimeError(f"{op}: `requires_grad` is not supported for `step` in differentiable mode")
+
+
+def check_storages(op: str, state: State, param: Tensor | None = None, grad: Tensor | None = None) -> None:
+    """Stock ops, even `repr`, crash on a tensor whose storage has been freed or shrunk."""
+    check_storage(f"{op}: the parameter", local(param))
+    check_storage(f"{op}: the gradient", local(grad))
+    for key, value in state.items():
+        check_storage(f"{op}: state {key!r}", local(value))
+
+
+def check_average(op: str, param: Tensor, average: object) -> None:
+    check_storages(op, {"ema": average}, param)
+    if not (isinstance(average, Tensor) and average.shape == param.shape):
+        found = _describe(average) if isinstance(average, Tensor) else repr(average)
+        raise RuntimeError(f"{op}: state 'ema' is {found}, but the parameter is {_describe(param)}")
+
+
+def check_checkpoint(op: str, saved: object) -> None:
+    if not isinstance(saved, Mapping):
+        raise TypeError(f"{op}: a state_dict must be a dict, but got {type(saved).__name__}")
+    states, groups = saved.get("state"), saved.get("param_groups")
+    if not isinstance(states, Mapping):
+        raise ValueError(f"{op}: a state_dict's 'state' must be a dict, but got {type(states).__name__}")
+    if not isinstance(groups, Sequence):
+        raise ValueError(
+            f"{op}: a state_dict's 'param_groups' must be a list, but got {type(groups).__name__}"
+        )
+    for group in groups:
+        if not (isinstance(group, Mapping) and "params" in group):
+            raise ValueError(f"{op}: a state_dict's groups must be dicts with 'params', but one is {group!r}")
+        check_storage(op, *group.values())
+    for state in states.values():
+        if isinstance(state, dict):
+            check_storages(op, state)
 
 
 def check_packed(op: str, rule: Rule, param: Tensor, state: State) -> None:
@@ -83,6 +123,7 @@ def check_packed(op: str, rule: Rule, param: Tensor, state: State) -> None:
         if (
             not isinstance(tensor, Tensor)
             or tensor.dtype not in dtypes
+            or tensor.layout != torch.strided
             or (tensor.shape, tensor.device) != (shape, param.device)
         ):
             found = _describe(tensor) if isinstance(tensor, Tensor) else repr(tensor)
@@ -107,13 +148,17 @@ def _check_memory(op: str, name: str, tensor: Tensor, written: bool) -> None:
         return
     if written and tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise RuntimeError(f"{op}: {name} is an inference tensor, which cannot change outside inference mode")
-    if written and any(
-        n > 1 and stride == 0 for n, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    ):
-        raise RuntimeError(f"{op}: {name} is expanded, so its elements share memory; clone() it")
-    if (
-        (tensor.is_cpu or tensor.is_cuda)
-        and not tensor._is_zerotensor()
-        and not tensor.untyped_storage().nbytes()
-    ):
-        raise RuntimeError(f"{op}: the storage of {name} has been freed")
+    if written and not tensor.is_contiguous() and _overlaps(tensor):
+        raise RuntimeError(
+            f"{op}: {name} has strides {tensor.stride()}, so its elements share memory; clone() it"
+        )
+
+
+def _overlaps(tensor: Tensor) -> bool:
+    """Whether its innermost dims hold more elements than they span. That misses only contrived strides."""
+    count, span = 1, 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        count, span = count * size, span + stride * (size - 1)
+        if count > span:
+            return True
+    return False
