@@ -1,5 +1,6 @@
 """Converting a model in place. Only classes change, so parameters, buffers, hooks and sharing stay."""
 
+from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -31,7 +32,8 @@ def fuse(model: Model) -> Model:
         if kind in _OURS:
             module.__class__ = _OURS[kind]
         elif issubclass(kind, torch.nn.Sequential) and kind.forward is torch.nn.Sequential.forward:
-            module.__class__ = _fused_subclass(kind)
+            with suppress(TypeError):  # a class that refuses subclasses keeps stock's forward
+                module.__class__ = _fused_subclass(kind)
     return model
 
 
