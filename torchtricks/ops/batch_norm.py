@@ -75,9 +75,9 @@ def batch_norm_act(
     check_floating(op, input=input, residual=residual, slope=slope)
     if input.dim() < 2:
         raise ValueError(f"{op}: input must have channels along dim 1, but has shape {tuple(input.shape)}")
-    p, dtype = float(p) if training else 0.0, promoted(input.dtype, residual)
     if residual is not None:
-        residual = broadcast(op, "residual", residual, input.shape)
+        residual = broadcast(op, "residual", residual, input.shape, input.dtype)
+    p, dtype = float(p) if training else 0.0, promoted(input.dtype, residual)
     if slope is not None:
         slope, dtype = channel_slopes(op, slope, input.size(1)), autocast_dtype(input, dtype)
     kernels = backends.select(

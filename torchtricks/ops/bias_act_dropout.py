@@ -56,7 +56,8 @@ def bias_act_dropout(
     if slope is not None:
         dtype = autocast_dtype(input, dtype)
     if residual is not None:
-        residual, dtype = broadcast(op, "residual", residual, input.shape), promoted(dtype, residual)
+        residual = broadcast(op, "residual", residual, input.shape, dtype)
+        dtype = promoted(dtype, residual)
     kernels = backends.select(op, input, bias, slope, residual, random=p > 0)
     input, residual, stored = paired(input, residual, dtype)
     output = run(kernels, input, bias, slope, residual, stored, channel_dim, code, leak, p)

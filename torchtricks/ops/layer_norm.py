@@ -46,7 +46,7 @@ def dropout_add_layer_norm(
         raise ValueError(
             f"{op}: it needs a residual and an input with a last dim, but got shape {tuple(input.shape)}"
         )
-    residual = broadcast(op, "residual", residual, input.shape)
+    residual = broadcast(op, "residual", residual, input.shape, input.dtype)
     check_vector(op, "weight", weight, input.size(-1))
     check_vector(op, "bias", bias, input.size(-1))
     p, sum_dtype = float(p) if training else 0.0, promoted(input.dtype, residual)

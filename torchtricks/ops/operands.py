@@ -20,14 +20,15 @@ def check_vector(op: str, name: str, values: Tensor | None, size: int) -> None:
         raise RuntimeError(f"{op}: {name} must have shape ({size},), but has {tuple(values.shape)}")
 
 
-def broadcast(op: str, name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+def broadcast(op: str, name: str, tensor: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """As in stock, a 0-dim tensor takes the `dtype` of what it is added to."""
     if tensor.shape == shape:
         return tensor
     check_tensor(op, tensor)
     pairs = zip(reversed(tensor.shape), reversed(shape), strict=False)
     if tensor.dim() > len(shape) or any(own != 1 and own != wanted for own, wanted in pairs):
         raise RuntimeError(f"{op}: {name} has shape {tuple(tensor.shape)}, which does not fit {tuple(shape)}")
-    return tensor.expand(shape)
+    return (tensor if tensor.dim() else tensor.to(dtype)).expand(shape)
 
 
 def channel_slopes(op: str, slope: Tensor | None, channels: int) -> Tensor | None:
