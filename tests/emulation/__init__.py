@@ -23,6 +23,7 @@ FLAGS = [
     "-fno-strict-aliasing",
     "-fsanitize=alignment",
     "-fno-sanitize-recover",
+    *os.environ.get("CXXFLAGS", "").split(),
 ]
 
 
@@ -33,9 +34,10 @@ def cuda_kernels():
         *CSRC.glob("ops/*"),
         *CSRC.glob("cuda/*"),
         *HERE.glob("*.h"),
-        Path(__file__),
     ]
-    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:16]
+    digest = hashlib.sha256(
+        b"".join([*map(Path.read_bytes, sorted(sources)), *map(str.encode, FLAGS)])
+    ).hexdigest()[:16]
     library = ROOT / "build" / "emulation" / f"{digest}.so"
     library.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(library.with_suffix(".lock")):

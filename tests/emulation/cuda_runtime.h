@@ -7,7 +7,6 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <memory>
 
 #define __host__
 #define __device__
@@ -43,13 +42,14 @@ enum class Status { ready, at_warp_barrier, at_block_barrier, done };
 
 struct Fibre {
   ucontext_t context;
-  std::unique_ptr<char[]> stack;
   Status status;
   unsigned shuffles;
   uint64_t offered[2];  // two, so that a lane may run one shuffle ahead
 };
 
 inline Fibre fibres[kMaxThreads];
+// Whole pages, because AddressSanitizer forgets all that it knows about a stack's pages at each switch.
+alignas(4096) inline char stacks[kMaxThreads][kStack];
 inline ucontext_t scheduler;
 inline std::function<void()> body;
 
@@ -72,11 +72,8 @@ inline bool release(unsigned first, unsigned last, Status barrier) {
 }
 
 __attribute__((noinline)) inline void start(Fibre& fibre) {
-  if (!fibre.stack) {
-    fibre.stack.reset(new char[kStack]);
-    getcontext(&fibre.context);
-  }
-  fibre.context.uc_stack = {fibre.stack.get(), 0, kStack};
+  if (!fibre.context.uc_stack.ss_sp) getcontext(&fibre.context);
+  fibre.context.uc_stack = {stacks[&fibre - fibres], 0, kStack};
   fibre.status = Status::ready;
   fibre.shuffles = 0;
   makecontext(&fibre.context, [] { body(), wait(Status::done); }, 0);
