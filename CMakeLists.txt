@@ -42,7 +42,9 @@ function(add_cpu_kernels name)
 endfunction()
 
 add_cpu_kernels(baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ cstddef TT_TARGETS_X86)  # the compiler's target, which may not be the host
+if(TT_TARGETS_X86)
   # A generic x86 target would split unaligned 32-byte accesses on older compilers.
   add_cpu_kernels(avx2 -mavx2 -mfma -mf16c -mtune=skylake)
   add_cpu_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mtune=skylake)
