@@ -67,7 +67,7 @@ def test_fork_after_compute(threads):
 
 def test_large_cpu_tensors_get_the_best_instruction_set():
     assert backends.select("test", torch.ones(10_000)) is next(iter(_C.cpu.values()))
-    assert [backends.too_small(torch.ones(size), 4096) for size in (10, 10_000)] == [True, False]
+    assert [backends.too_small("test", 4096, torch.ones(size)) for size in (10, 10_000)] == [True, False]
 
 
 def test_a_forced_back_end_raises_where_it_cannot_serve():

@@ -19,7 +19,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from torchtricks.backends import native
-from torchtricks.backends.native import HOST, arguments_key, common_device
+from torchtricks.backends.native import HOST, arguments_key, check_storage, common_device
 
 # A `_C.Backend` or the Triton package: both have one function a kernel, with the same signatures.
 Kernels: TypeAlias = Any
@@ -138,15 +138,27 @@ def _autocast_dtypes() -> tuple[torch.dtype | bool, ...]:
     return enabled("cpu") and dtype("cpu"), enabled("cuda") and dtype("cuda")
 
 
-def too_small(input: Tensor, least: int) -> bool:
-    """Below `least` elements, stock PyTorch's shorter way through the host outweighs any kernel."""
-    return (
+def too_small(op: str, least: int, input: Tensor, *others: Tensor | None) -> bool:
+    """Below `least` elements, stock PyTorch's shorter way through the host outweighs any kernel.
+
+    Stock ops crash on a freed storage, so a call that is left to them is checked for one.
+    """
+    small = (
         _forced is None
         and type(input) is Tensor
         and not is_dynamo_compiling()
         and not _is_tracing()
         and input.numel() < least
     )
+    if small:
+        check_storage(op, input, others)
+    return small
+
+
+def check_tensor(op: str, tensor: Tensor) -> None:
+    """What `select` checks, for a tensor that stock ops get without it: they crash on a freed storage."""
+    if not is_dynamo_compiling():
+        native.check_tensors(op, tensor, ())
 
 
 def select(
@@ -158,6 +170,7 @@ def select(
     """
     if is_dynamo_compiling():
         return _select_compiled(op, (input, *others), random)
+    native.check_tensors(op, input, others)
     if not on_gpu and _forced is None and type(input) is Tensor and not input.is_cpu:
         return None
     if transformed():

@@ -46,7 +46,7 @@ def may_start(modules: Sequence[Any], start: int, input: Tensor) -> bool:
             return False
     elif first.training:
         least = thresholds.batch_statistics(input, least)
-    if backends.too_small(input, least) or _globally_hooked():
+    if backends.too_small("Sequential", least, input) or _globally_hooked():
         return False
     return backends.select("Sequential", input) is not None
 

@@ -42,7 +42,7 @@ def batch_norm(
         least = thresholds.batch_statistics(input, thresholds.BATCH_NORM)
     else:
         least = thresholds.frozen_batch_norm(input)
-    if backends.too_small(input, least):
+    if backends.too_small("batch_norm", least, input, running_mean, running_var, weight, bias):
         return torch.nn.functional.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )
@@ -109,9 +109,9 @@ def _prepare_chain(
     check_floating(op, input=input, residual=residual, slope=slope)
     if input.dim() < 2:
         raise ValueError(f"{op}: input must have channels along dim 1, but has shape {tuple(input.shape)}")
-    p, dtype = float(p) if training else 0.0, promoted(input.dtype, residual)
     if residual is not None:
-        residual = broadcast(op, "residual", residual, input.shape)
+        residual = broadcast(op, "residual", residual, input.shape, input.dtype)
+    p, dtype = float(p) if training else 0.0, promoted(input.dtype, residual)
     if slope is not None:
         slope, dtype = channel_slopes(op, slope, input.size(1)), autocast_dtype(input, dtype)
     tensors = input, weight, bias, slope, residual, running_mean, running_var
@@ -157,8 +157,16 @@ def _call(
     input, weight, bias, slope, residual, running_mean, running_var = tensors
     tail = dtype, activation, leak, p
     served = kernels is not None or backends.mirrors_kernels(input)
-    if not served or not _is_regular(input, running_mean, running_var, weight, bias, training, momentum, eps):
+    regular = served and _is_regular(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    if kernels is None or not regular:
+        _check_beside(
+            input, running_var=running_var, weight=weight, bias=bias, slope=slope, residual=residual
+        )
+    if not regular:
         return Call(_finish, (_stock(*tensors, training, momentum, eps), slope, residual), (None, (), *tail))
+    for name, values in ("running_mean", running_mean), ("running_var", running_var):
+        if training and values is not None and values.stride() == (0,) and len(values) > 1:
+            raise RuntimeError(f"batch_norm: {name} is expanded, so its elements share memory; clone() it")
     # Stock's result is contiguous or channels_last, which callers rely on to `view` it.
     keeps_order = input.is_contiguous() or _channels_last(input)
     if not keeps_order and (kernels is None or kernels is TRACED):
@@ -189,6 +197,14 @@ def _call(
 def _on_contiguous(input: Tensor, *args: Any) -> Tensor:
     """Calls the last argument. Backward then finds the copy, and makes none of its own."""
     return args[-1](input.contiguous(), *args[:-1])
+
+
+def _check_beside(input: Tensor, **others: Tensor | None) -> None:
+    """Stock ops notice these faults only after the running statistics have changed."""
+    for name, x in others.items():
+        if x is not None and (x.device != input.device or not x.is_floating_point()):
+            found = f"{x.dtype} on {x.device}"
+            raise RuntimeError(f"batch_norm: {name} must be floats on {input.device}, but is {found}")
 
 
 def _channels_last(input: Tensor) -> bool:
@@ -297,11 +313,11 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
     ctx.options, ctx.eps = (strides, training, activation, leak, p), eps
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Results:
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
     kernels, needs = backends.reselect(ctx.kernels, grad), ctx.needs_input_grad[:5]
     if kernels is not None:
-        return _fused_backward(kernels, needs, grad, *ctx.saved_tensors, *ctx.options)
-    *tensors, stats, mask = ctx.saved_tensors
+        return _fused_backward(kernels, needs, grad, *saved, *ctx.options)
+    *tensors, stats, mask = saved
     strides, training, *tail = ctx.options
     running = None if training else (stats[MEAN], stats[VARIANCE])
     return reference_gradients(

@@ -64,7 +64,8 @@ def _prepare(
     if slope is not None:
         dtype = autocast_dtype(input, dtype)
     if residual is not None:
-        residual, dtype = broadcast(op, "residual", residual, input.shape), promoted(dtype, residual)
+        residual = broadcast(op, "residual", residual, input.shape, dtype)
+        dtype = promoted(dtype, residual)
     kernels = backends.select(op, input, bias, slope, residual, random=p > 0)
     input, residual, stored = paired(input, residual, dtype)
     return cast(
@@ -170,8 +171,8 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
         ctx.mark_dirty(input)
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Results:
-    input, bias, slope, mask = ctx.saved_tensors
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
+    input, bias, slope, mask = saved
     needs_input, needs_bias, needs_slope, needs_residual = ctx.needs_input_grad[:4]
     passes_through = input is None and mask is None and needs_input
     needs = needs_input and not passes_through, needs_bias, needs_slope

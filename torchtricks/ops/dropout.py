@@ -29,6 +29,7 @@ def dropout(
     if shared_dims != ():
         if not isinstance(shared_dims, Sequence):
             raise TypeError(f"dropout: shared_dims must be a sequence of ints, but got {shared_dims!r}")
+        backends.check_tensor("dropout", input)
         shared = [checked_dim("dropout", dim, input.dim()) for dim in shared_dims]
         if training is False or p == 0:
             return input
@@ -36,7 +37,7 @@ def dropout(
         return _shared(input, shape, p, training, inplace)
     if training is False or p == 0:
         return input
-    if training is not True or backends.too_small(input, thresholds.DROPOUT):
+    if backends.too_small("dropout", thresholds.DROPOUT, input) or training is not True:
         return (torch.dropout_ if inplace else torch.dropout)(input, p, training)
     return _op(input, None, None, None, p) if not inplace else _in_place(input, p)
 
@@ -68,9 +69,10 @@ def _in_place(input: Tensor, p: float) -> Tensor:
 
 
 def _shared(input: Tensor, mask_shape: Sequence[int], p: float, training: bool, inplace: bool) -> Tensor:
+    backends.check_tensor("dropout", input)
     # The mask is small, and torch's broadcast product already runs at the memory's speed.
     factors = input.new_empty(mask_shape)
-    if p < 1 and training is True and backends.too_small(factors, thresholds.DROPOUT):
+    if p < 1 and training is True and backends.too_small("dropout", thresholds.DROPOUT, factors):
         factors.bernoulli_(1 - p).div_(1 - p)
     else:
         factors = dropout(factors.fill_(1), p, training)
@@ -80,14 +82,15 @@ def _shared(input: Tensor, mask_shape: Sequence[int], p: float, training: bool, 
 def _channels(
     stock: Callable[..., Tensor], spatial: int, input: Tensor, p: float, training: bool, inplace: bool
 ) -> Tensor:
+    check_probability("dropout", p)
     # Stock has its own rules, warnings and errors for inputs without a batch dim.
     if not isinstance(input, Tensor) or input.dim() != spatial + 2:
+        backends.check_tensor("dropout", input)
         return stock(input, p, training, inplace)
-    check_probability("dropout", p)
     if training is False or p == 0:
         return input
     batch, channels, *_ = input.shape
-    if backends.too_small(input, thresholds.DROPOUT * input.numel() // (batch * channels or 1)):
+    if backends.too_small("dropout", thresholds.DROPOUT * input.numel() // (batch * channels or 1), input):
         return (torch.feature_dropout_ if inplace else torch.feature_dropout)(input, p, training)
     return _shared(input, (batch, channels) + (1,) * spatial, p, training, inplace)
 
@@ -112,6 +115,8 @@ def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
     check_probability("drop_path", p)
     if training is False or p == 0:
         return input
+    if not isinstance(input, Tensor):
+        backends.check_tensor("drop_path", input)
     shape = input.shape
     return _shared(input, (shape[0],) + (1,) * (len(shape) - 1) if shape else (), p, training, False)
 

@@ -49,11 +49,13 @@ def _prepare(
     op = "dropout_add_layer_norm"
     masks.check_probability(op, p)
     check_floating(op, input=input, residual=residual, weight=weight, bias=bias)
+    if type(eps) is not float and not hasattr(eps, "__float__"):
+        raise TypeError(f"{op}: eps must be a number, but got {eps!r}")
     if input.dim() == 0 or residual is None:
         raise ValueError(
             f"{op}: it needs a residual and an input with a last dim, but got shape {tuple(input.shape)}"
         )
-    residual = broadcast(op, "residual", residual, input.shape)
+    residual = broadcast(op, "residual", residual, input.shape, input.dtype)
     check_vector(op, "weight", weight, input.size(-1))
     check_vector(op, "bias", bias, input.size(-1))
     p, sum_dtype = float(p) if training else 0.0, promoted(input.dtype, residual)
@@ -62,7 +64,7 @@ def _prepare(
 
     tensors = input, residual, weight, bias
     uniform = all(x is None or x.dtype == dtype for x in tensors)
-    if p == 0 and uniform and backends.too_small(input, thresholds.layer_norm(input)):
+    if p == 0 and uniform and backends.too_small(op, thresholds.layer_norm(input), *tensors):
         return Call(_stock, tensors, (input.shape[-1:], eps))
     kernels = backends.select(op, input, residual, weight, bias, random=p > 0)
     if kernels is None:
@@ -152,8 +154,8 @@ def _save(ctx: Any, args: tuple[Any, ...], results: Results) -> None:
     ctx.set_materialize_grads(False)
 
 
-def _gradients(ctx: Any, grad: Tensor | None, grad_sum: Tensor | None) -> Results:
-    total, weight, bias, stats, mask = ctx.saved_tensors
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor | None, grad_sum: Tensor | None) -> Results:
+    total, weight, bias, stats, mask = saved
     input_dtype, residual_dtype, dtype, eps, p = ctx.options
     needs = ctx.needs_input_grad[:4]
     kernels = None if grad is None else backends.reselect(ctx.kernels, grad, grad_sum)

@@ -35,12 +35,12 @@ def maxout(input: Tensor, pieces: int, dim: int = 1, *, grouping: Grouping = "ad
 
 def _prepare(input: Tensor, pieces: int, dim: int, grouping: Grouping) -> Call:
     check_options(pieces, grouping)
+    kernels = backends.select("maxout", input)
     shape = input.shape or (1,)
     dim = checked_dim("maxout", dim, len(shape))
     size, chunked = shape[dim], grouping == "chunked"
     if size % pieces:
         raise ValueError(f"maxout: {pieces} pieces do not divide the {size} units of dim {dim}")
-    kernels = backends.select("maxout", input)
     if pieces > MOST_PIECES:
         backends.unserved("maxout", f"it takes up to {MOST_PIECES} pieces")
     if kernels is None or not 1 < pieces <= MOST_PIECES:
@@ -128,8 +128,8 @@ def gradient(forward_kernels: Kernels, grad: Tensor, *saved: Any) -> Tensor | No
     )
 
 
-def _gradients(ctx: Any, grad: Tensor) -> Results:
-    return (gradient(ctx.kernels, grad, *ctx.saved_tensors, *ctx.options),)
+def _gradients(ctx: Any, saved: tuple[Any, ...], grad: Tensor) -> Results:
+    return (gradient(ctx.kernels, grad, *saved, *ctx.options),)
 
 
 _OPTIONS = (

@@ -15,7 +15,7 @@ def prelu(input: Tensor, weight: Tensor, *, dim: int = 1) -> Tensor:
     """`input` where it is positive, else `weight * input`: one slope in all, or one a channel of `dim`."""
     if (
         dim == 1
-        and backends.too_small(input, thresholds.PRELU_INFERENCE)
+        and backends.too_small("prelu", thresholds.PRELU_INFERENCE, input, weight)
         and (
             input.numel() < thresholds.PRELU
             or not (torch.is_grad_enabled() or thresholds.has_short_rows(input))
@@ -44,6 +44,8 @@ _op = remembered(_prepare, tensors=4)
 
 def _channel_dim(input: Tensor, weight: Tensor, dim: int) -> int | None:
     """None for a shared slope."""
+    if weight is None:
+        raise TypeError("prelu: weight must be a tensor, but got None")
     if weight.dim() > 1:
         raise RuntimeError(f"prelu: weight must be a scalar or 1-D, but has shape {tuple(weight.shape)}")
     slopes, rank = weight.numel(), input.dim()
