@@ -36,7 +36,12 @@ struct cudaLaunchConfig_t {
 
 namespace emulation {
 
-constexpr unsigned kMaxThreads = 1024, kWarp = 32, kStack = 64 * 1024;
+constexpr unsigned kMaxThreads = 1024, kWarp = 32;
+#if defined(__SANITIZE_ADDRESS__)
+constexpr unsigned kStack = 192 * 1024;  // every local has guard zones
+#else
+constexpr unsigned kStack = 64 * 1024;
+#endif
 
 enum class Status { ready, at_warp_barrier, at_block_barrier, done };
 
