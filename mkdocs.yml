@@ -29,6 +29,7 @@ nav:
       - reference/optim.md
   - Development:
       - Architecture: architecture.md
+      - Testing: testing.md
 
 # Under --strict, each of these fails the build.
 validation:

@@ -308,3 +308,13 @@ def test_checkpointing_counts_batches_as_stock_does(device, reentrant):
         for module in modules:
             checkpoint(module, x, use_reentrant=reentrant).square().sum().backward()
     torch.testing.assert_close(modules[0].state_dict(), modules[1].state_dict())
+
+
+@pytest.mark.parametrize(
+    "bias", [torch.ones(3, dtype=torch.int64), torch.ones(3, device="meta")], ids=["int", "meta"]
+)
+def test_a_small_bad_call_leaves_the_statistics(bias):
+    running = torch.zeros(3), torch.ones(3)
+    with pytest.raises(RuntimeError, match="batch_norm: bias"):
+        F.batch_norm(torch.randn(2, 3, 4), *running, torch.ones(3), bias, True)
+    assert [values.tolist() for values in running] == [[0] * 3, [1] * 3]

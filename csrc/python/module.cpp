@@ -2,6 +2,7 @@
 
 #include "python/batch_norm.h"
 #include "python/bias_act_dropout.h"
+#include "python/guards.h"
 #include "python/highway.h"
 #include "python/layer_norm.h"
 #include "python/maxout.h"
@@ -65,18 +66,18 @@ PyObject* signature(PyObject*, PyObject* const* objects, Py_ssize_t count) try {
 }
 
 // These run before every op, so they skip pybind11's dispatch.
+PyMethodDef fast(const char* name, PyObject* (*function)(PyObject*, PyObject* const*, Py_ssize_t)) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL, nullptr};
+}
 PyMethodDef fast_functions[] = {
-    {"common_device", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(common_device)), METH_FASTCALL,
-     nullptr},
-    {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL, nullptr},
-    {}};
+    fast("common_device", common_device), fast("signature", signature), fast("check_storage", check_storage),
+    fast("check_tensors", check_tensors), fast("forms", forms),         {}};
 
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   torch.load();
   PyModule_AddFunctions(module.ptr(), fast_functions);
-  PyModule_AddFunctions(module.ptr(), guard_functions);
 
   py::class_<Plan>(module, "Plan")
       .def(py::init<int, bool>())

@@ -67,7 +67,4 @@ class Tensor {
   bool floating_;
 };
 
-// Guards for the tensors that Python hands to stock ops or to Triton.
-extern PyMethodDef guard_functions[];
-
 }  // namespace tt

@@ -150,7 +150,8 @@ void step(Dtype dtype, Rule rule, int states, std::vector<double> own, StateForm
   slot.constrained = !packed;
   slot.task_channels = slot.channels.count;
 
-  Batch batch = {{rule, dtype, format, packed, {}}, &slot, 1, 1};
+  const Walks* const walks = nullptr;
+  Batch batch = {{rule, dtype, format, packed, {}}, &slot, 1, 1, &walks};
   own.insert(own.begin(), {0x1p-7, 0.125, 0, 0, 0, 4, 1e9, 0});
   for (size_t k = 0; k < own.size(); ++k) batch.recipe.hypers[k].value = own[k];
   kernels.update(&batch, 1, nullptr, c);

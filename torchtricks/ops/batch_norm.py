@@ -38,11 +38,9 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`."""
-    if training:
-        least = thresholds.batch_statistics(input, thresholds.BATCH_NORM)
-    else:
-        least = thresholds.frozen_batch_norm(input)
-    if backends.too_small("batch_norm", least, input, running_mean, running_var, weight, bias):
+    if not training and backends.too_small(
+        "batch_norm", thresholds.frozen_batch_norm(input), input, running_mean, running_var, weight, bias
+    ):
         return torch.nn.functional.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )
@@ -54,7 +52,12 @@ def _prepare_plain(*args: Any) -> Call:
     input = tensors[0]
     # cuDNN keeps the GPU until our kernels have been measured against it.
     kernels = backends.select("batch_norm", *tensors, on_gpu=False)
-    if kernels is None and not backends.mirrors_kernels(input):
+    small = training and backends.too_small(
+        "batch_norm", thresholds.batch_statistics(input, thresholds.BATCH_NORM), input
+    )
+    if small or (kernels is None and not backends.mirrors_kernels(input)):
+        if all(x is None or isinstance(x, Tensor) for x in tensors):  # not torch.fx's proxies
+            _check_beside(input, weight=tensors[1], bias=tensors[2], running_var=tensors[6])
         return Call(_stock, tensors, (training, momentum, eps))
     return _call(kernels, tensors, training, momentum, eps, input.dtype, activations.NONE, 0.0, 0.0)
 
