@@ -103,3 +103,25 @@ def test_ever_new_shapes_fill_no_memory(monkeypatch):
     for size in [1, 2, 1, 3, 4, 5, 1]:
         op(torch.ones(size))
     assert [len(call.args[0]) for call in prepare.call_args_list] == [1, 2, 3, 4, 5, 1]
+
+
+def test_a_choice_made_for_the_compiler_is_not_remembered():
+    x = torch.ones(3, 11, requires_grad=True)
+    compiled = torch.compile(lambda x, p: chain(x, None, p=p), backend="eager")
+    with pytest.raises(ValueError, match=r"1\.5"):
+        compiled(x, 1.5)  # from now on, Dynamo compiles the inner frames one by one
+    compiled(x, 0.5)
+    torch.compiler.reset()
+    assert type(chain(x, None, p=0.5).grad_fn).__name__ == "BiasActDropoutBackward"
+
+
+def test_forcing_within_a_compiled_function_compiles_once():
+    def forced(x):
+        with tt.backend("reference"):
+            return F.maxout(x, 2)
+
+    graphs = []
+    compiled = torch.compile(forced, backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(3):
+        compiled(torch.ones(2, 4))
+    assert len(graphs) == 1

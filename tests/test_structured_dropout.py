@@ -72,3 +72,12 @@ def test_bad_arguments():
         F.dropout(torch.ones(2, 2), shared_dims=0)
     with pytest.raises(ValueError, match=r"DropPath.*1\.5"):
         tt.nn.DropPath(1.5)
+
+
+@pytest.mark.parametrize(
+    "layer", [tt.nn.DropPath(0.5), tt.nn.Dropout(shared_dims=[1]), tt.nn.Dropout1d()], ids=str
+)
+def test_vmap_draws_different_masks_for_one_input(layer):
+    x = torch.ones(64, 2, 3)
+    first, second = torch.vmap(lambda _: layer(x), randomness="different")(torch.arange(2))
+    assert not torch.equal(first, second)

@@ -105,6 +105,8 @@ bool Plan::add(int index, py::handle param, py::handle grad, py::handle state, s
   if (!dense && !reaches(param, *weight, kWalkedParam)) return false;
   if (!gradient || !gradient->is(dtype) || !reaches(grad, *gradient, kWalkedGrad)) return false;
 
+  if (walks && overlap(*weight, *gradient)) return false;  // it has to be copied whole first
+
   const int64_t span = dense ? weight->size() : Order(*weight).span(*weight);
   Entry entry = {{}, index, weight->device(), dtype, false, 0, span, nullptr};
   Slot& slot = entry.slot;

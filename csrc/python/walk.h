@@ -51,6 +51,16 @@ class Order {
   int dims_[kWalkRank], rank_ = 0;
 };
 
+// Whether the stretches of memory from each tensor's first element to its last have a byte in common.
+inline bool overlap(const Tensor& a, const Tensor& b) {
+  const auto starts_within = [](const Tensor& inner, const Tensor& outer) {
+    int64_t span = 1;
+    for (int dim = 0; dim < outer.rank(); ++dim) span += (outer.shape(dim) - 1) * outer.stride(dim);
+    return uintptr_t(inner.data()) - uintptr_t(outer.data()) < uintptr_t(span * size_of(outer.dtype()));
+  };
+  return starts_within(a, b) || starts_within(b, a);
+}
+
 // Fills `walk` if `tensor` has the parameter's shape and device, and the kernel can read or write it.
 inline bool walk_like(const Tensor& param, const Tensor& tensor, bool written, Walk& walk) {
   if (tensor.device() != param.device() || tensor.rank() != param.rank()) return false;

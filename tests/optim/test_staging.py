@@ -43,8 +43,11 @@ def test_any_layouts_stay_in_native_code(recipe, shape, dtype, data):
     def arranged(x):
         return data.draw(layouts(len(shape)))(x)
 
+    torch.manual_seed(0)
     param = arranged(torch.randn(shape).to(dtype)).requires_grad_()
     optimizer = recipe.ours([param], **OPTIONS)
+    # Among so many, decay would cancel some gradient, whose normalised update is then all rounding.
+    optimizer.param_groups[0]["weight_decay"] = 0
     with tt.backend("cpu"):
         checked_steps(optimizer, 1)
         give_grads(optimizer)
@@ -88,5 +91,15 @@ def test_views_whose_spans_overlap_are_updated_in_turn():
             param.grad = torch.ones(param.shape)
         library.optim.SGD(params, lr=0.5, weight_decay=0.5).step()
         return weights
+
+    torch.testing.assert_close(updated(tt), updated(torch))
+
+
+def test_a_gradient_that_is_its_parameter_transposed():
+    def updated(library):
+        param = torch.arange(10_000.0).view(100, 100).requires_grad_()
+        param.grad = param.detach().t() if library is tt else param.detach().t().clone()
+        library.optim.SGD([param], lr=0.5).step()
+        return param
 
     torch.testing.assert_close(updated(tt), updated(torch))

@@ -56,18 +56,24 @@ _chosen: dict[int | None, Kernels | None] = {}
 _epoch = 0  # counts the changes of both
 
 
+def _force(name: str | None, chosen: dict[int | None, Kernels | None]) -> None:
+    global _forced, _chosen, _epoch
+    _forced, _chosen = name, chosen
+    if not is_dynamo_compiling():  # it would guard on the count, and recompile each time
+        _epoch += 1
+
+
 @contextmanager
 def backend(name: str) -> Iterator[None]:
     """Force "cpu", "cuda", "triton" or "reference" in every thread. A call that it cannot serve raises."""
-    global _forced, _chosen, _epoch
     if name != "reference" and name not in PROVIDERS:
         raise ValueError(f"backend: expected 'cpu', 'cuda', 'triton' or 'reference', but got {name!r}")
     previous = _forced, _chosen
-    _forced, _chosen, _epoch = name, {}, _epoch + 1
+    _force(name, {})
     try:
         yield
     finally:
-        _forced, _chosen, _epoch = *previous, _epoch + 1
+        _force(*previous)
 
 
 def reference_forced() -> bool:
@@ -127,10 +133,10 @@ def mirrors_kernels(*tensors: Tensor | None) -> bool:
 
 def signature(args: tuple[Any, ...], tensors: int) -> Hashable | None:
     """All that an eager op's checks and `select` depend on, or None if a call has to be looked at afresh."""
-    key = arguments_key(args, tensors)
+    key = None if is_dynamo_compiling() else arguments_key(args, tensors)
     if key is None or transformed() or _len_torch_dispatch_stack():
         return None
-    return key, _epoch, is_grad_enabled(), _is_any_autocast_enabled() and _autocast_dtypes()
+    return key, _forced, _epoch, is_grad_enabled(), _is_any_autocast_enabled() and _autocast_dtypes()
 
 
 def _autocast_dtypes() -> tuple[torch.dtype | bool, ...]:

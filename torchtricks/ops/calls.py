@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
 from torchtricks.backends import signature
 
@@ -39,7 +39,8 @@ def remembered(prepare: Callable[..., Call], tensors: int) -> Callable[..., Any]
     known: dict[Hashable, tuple[Callable[..., Any], tuple[Any, ...]]] = {}
 
     def op(*args: Any) -> Any:
-        if is_dynamo_compiling() or (key := signature(args, tensors)) is None:
+        key = signature(args, tensors)
+        if key is None:
             return run(prepare(*args))
         found = known.get(key)
         if found is not None:
@@ -47,7 +48,8 @@ def remembered(prepare: Callable[..., Call], tensors: int) -> Callable[..., Any]
         call = prepare(*args)
         # A call on converted tensors, or with a mask of its own, is good for this once only.
         unchanged = len(call.tensors) == tensors and all(map(is_, call.tensors, args))
-        if unchanged and Tensor not in map(type, call.options):
+        # Dynamo may have given up on this frame and still compiled `prepare`, which then chooses otherwise.
+        if unchanged and Tensor not in map(type, call.options) and get_eval_frame_callback() is None:
             if len(known) >= _MOST_REMEMBERED:
                 known.clear()
             known[key] = call.function, call.options

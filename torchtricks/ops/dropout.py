@@ -1,5 +1,6 @@
 """Dropout (Srivastava et al., 2014)."""
 
+import sys
 from collections.abc import Callable, Sequence
 
 import torch
@@ -72,7 +73,8 @@ def _shared(input: Tensor, mask_shape: Sequence[int], p: float, training: bool, 
     backends.check_tensor("dropout", input)
     # The mask is small, and torch's broadcast product already runs at the memory's speed.
     factors = input.new_empty(mask_shape)
-    if p < 1 and training is True and backends.too_small("dropout", thresholds.DROPOUT, factors):
+    small = backends.too_small("dropout", thresholds.DROPOUT, factors)
+    if small and p < 1 and training is True and not backends.transformed():  # vmap refuses in-place draws
         factors.bernoulli_(1 - p).div_(1 - p)
     else:
         factors = dropout(factors.fill_(1), p, training)
@@ -90,7 +92,7 @@ def _channels(
     if training is False or p == 0:
         return input
     batch, channels, *_ = input.shape
-    if backends.too_small("dropout", thresholds.DROPOUT * input.numel() // (batch * channels or 1), input):
+    if backends.too_small("dropout", sys.maxsize, input) and batch * channels < thresholds.DROPOUT:
         return (torch.feature_dropout_ if inplace else torch.feature_dropout)(input, p, training)
     return _shared(input, (batch, channels) + (1,) * spatial, p, training, inplace)
 

@@ -8,7 +8,6 @@ DROPOUT = 2**13
 PRELU = 2**14
 BATCH_NORM = 2**15
 CHAIN = 2**13  # of modules that one kernel stands in for
-LAYER_NORM = 2**16
 # With no statistics to gather, stock already runs at the cache's speed, unless its inner loop is short.
 FROZEN_BATCH_NORM = 2**18
 PRELU_INFERENCE = 2**21
@@ -36,7 +35,5 @@ def frozen_batch_norm(input: Tensor) -> int:
 
 
 def layer_norm(input: Tensor) -> int:
-    """Without dropout, stock has two good kernels, and its sum reads any strides."""
-    if is_grad_enabled():
-        return LAYER_NORM if input.element_size() > 2 else 0  # it sums half gradients in half precision
-    return 0 if input.is_contiguous() else sys.maxsize
+    """Without dropout, stock's sum reads any strides and saves two copies. Its backward is less accurate."""
+    return 0 if is_grad_enabled() or input.is_contiguous() else sys.maxsize
