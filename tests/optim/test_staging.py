@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import torchtricks as tt
 from tests.common import DTYPES
-from tests.optim.runner import ADAM, all_optimizers, checked_step, checked_steps, give_grads, unchanged
+from tests.optim.runner import ADAM, all_optimizers, checked_step, checked_steps, give_grads, train, unchanged
 from tests.optim.test_tensors import gaps
 from torchtricks.ops.step.driver import Step
 
@@ -45,11 +45,10 @@ def test_any_layouts_stay_in_native_code(recipe, shape, dtype, data):
 
     torch.manual_seed(0)
     param = arranged(torch.randn(shape).to(dtype)).requires_grad_()
-    optimizer = recipe.ours([param], **OPTIONS)
     # Among so many, decay would cancel some gradient, whose normalised update is then all rounding.
-    optimizer.param_groups[0]["weight_decay"] = 0
+    optimizer = recipe.ours([param], weight_decay=0, **OPTIONS)
     with tt.backend("cpu"):
-        checked_steps(optimizer, 1)
+        train(optimizer, steps=1)
         give_grads(optimizer)
         state, param.grad = optimizer.state[param], arranged(param.grad)
         state.update({key: arranged(value) for key, value in state.items() if key != "step"})
