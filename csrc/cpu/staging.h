@@ -1,4 +1,5 @@
 // Optimizer operands with gaps, or in another order than their parameter, pass through buffers in the cache.
+// Long rows are updated where they lie.
 #pragma once
 
 #include "cpu/parallel.h"
@@ -8,34 +9,60 @@ namespace {
 
 constexpr int64_t kStage = 1024;  // elements of each operand
 
-// Between elements [first, first + count) of a walk and a dense buffer.
+constexpr int64_t kLongRow = 256;
+
+// Of the element at `position`, whose index it fills in.
+int64_t offset_in(const Walk& walk, int64_t position, int64_t* index) {
+  int64_t offset = 0;
+  for (int dim = walk.rank - 1; dim >= 0; position /= walk.shape[dim--]) {
+    index[dim] = position % walk.shape[dim];
+    offset += index[dim] * walk.stride[dim];
+  }
+  return offset;
+}
+
+bool needs_buffer(const Walk& walk) {
+  return walk.rank && (walk.stride[walk.rank - 1] != 1 || walk.shape[walk.rank - 1] < kLongRow);
+}
+
+// Between elements [first, first + count) of a walk and a dense buffer, a block of rows at a time.
 template <class Bits, bool kGather>
 void copy_walk(const Walk& walk, char* data, char* buffer, int64_t first, int64_t count) {
+  constexpr int64_t kBytes = sizeof(Bits);
   const int last = walk.rank - 1;
-  const int64_t width = walk.shape[last], step = walk.stride[last] * sizeof(Bits);
-  int64_t index[kWalkRank];
-  for (int dim = last; dim >= 0; first /= walk.shape[dim--]) {
-    index[dim] = first % walk.shape[dim];
-    data += index[dim] * walk.stride[dim] * sizeof(Bits);
-  }
+  const int64_t width = walk.shape[last], step = walk.stride[last] * kBytes;
+  const int64_t row_step = last ? walk.stride[last - 1] * kBytes : 0;
   const auto copy = [](char* dense, char* apart, size_t bytes) {
     kGather ? std::memcpy(dense, apart, bytes) : std::memcpy(apart, dense, bytes);
   };
-  for (;;) {
-    const int64_t run = lesser(width - index[last], count);
-    if (step == sizeof(Bits) && run >= 8) {
-      copy(buffer, data, run * sizeof(Bits));
+  while (count > 0) {
+    int64_t index[kWalkRank];
+    char* row = data + offset_in(walk, first, index) * kBytes;
+    const int64_t run = lesser(width - index[last], count), bytes = run * kBytes;
+    const int64_t rows =
+        last && run == width ? lesser(count / width, walk.shape[last - 1] - index[last - 1]) : 1;
+    const auto each_row = [&](auto f) {
+      for (int64_t r = 0; r < rows; ++r) f(buffer + r * bytes, row + r * row_step);
+    };
+    // Two moves that may overlap cover a short row, where a call would cost more than the row.
+    const auto from_both_ends = [&](auto size) {
+      each_row([&](char* dense, char* apart) {
+        copy(dense, apart, size.value),
+            copy(dense + bytes - size.value, apart + bytes - size.value, size.value);
+      });
+    };
+    if (step != kBytes || bytes < 4) {
+      each_row([&](char* dense, char* apart) {
+        for (int64_t k = 0; k < run; ++k) copy(dense + k * kBytes, apart + k * step, kBytes);
+      });
+    } else if (bytes > 32) {
+      each_row([&](char* dense, char* apart) { copy(dense, apart, bytes); });
     } else {
-      for (int64_t k = 0; k < run; ++k) copy(buffer + k * sizeof(Bits), data + k * step, sizeof(Bits));
+      bytes >= 16  ? from_both_ends(Lanes<16>())
+      : bytes >= 8 ? from_both_ends(Lanes<8>())
+                   : from_both_ends(Lanes<4>());
     }
-    if ((count -= run) == 0) return;
-    buffer += run * sizeof(Bits);
-    int64_t jump = -index[last] * walk.stride[last];
-    index[last] = 0;
-    int dim = last - 1;
-    for (; ++index[dim] == walk.shape[dim]; index[dim--] = 0)
-      jump -= (walk.shape[dim] - 1) * walk.stride[dim];
-    data += (jump + walk.stride[dim]) * int64_t(sizeof(Bits));
+    buffer += rows * bytes, first += rows * run, count -= rows * run;
   }
 }
 
@@ -55,13 +82,22 @@ TT_NOINLINE void staged(const Slot& slot, const Walks& walks, Dtype dtype, int64
   const auto bytes = [&](int k) { return size_of(k == kWalkedAverage ? compute_dtype(dtype) : dtype); };
   const int operands = update ? kWalked : 1;
   const int64_t end = lesser((task + 1) * slot.task_channels, slot.channels.count);
-  for (int64_t first = task * slot.task_channels; first < end; first += kStage) {
-    const int64_t count = lesser(kStage, end - first);
+  for (int64_t first = task * slot.task_channels, count; first < end; first += count) {
+    count = end - first;
     void* at[kWalked] = {};
     for (int k = 0; k < operands; ++k) {
-      char* const data = static_cast<char*>(own[k]);
-      if (data) at[k] = walks.of[k].rank ? buffers[k] : data + first * bytes(k);
-      if (walks.of[k].rank) copy_walk<true>(walks.of[k], bytes(k), data, buffers[k], first, count);
+      const Walk& walk = walks.of[k];
+      if (needs_buffer(walk)) {
+        at[k] = buffers[k], count = lesser(count, kStage);
+      } else if (own[k]) {
+        int64_t index[kWalkRank];
+        at[k] = static_cast<char*>(own[k]) + (walk.rank ? offset_in(walk, first, index) : first) * bytes(k);
+        if (walk.rank) count = lesser(count, walk.shape[walk.rank - 1] - index[walk.rank - 1]);
+      }
+    }
+    for (int k = 0; k < operands; ++k) {
+      if (at[k] == buffers[k])
+        copy_walk<true>(walks.of[k], bytes(k), static_cast<char*>(own[k]), buffers[k], first, count);
     }
     Slot dense = slot;
     dense.grad = at[kWalkedGrad], dense.param = at[kWalkedParam], dense.ema = at[kWalkedAverage];
@@ -69,7 +105,7 @@ TT_NOINLINE void staged(const Slot& slot, const Walks& walks, Dtype dtype, int64
     dense.channels.count = count;
     f(dense, closure);
     for (int k = kWalkedParam; k < operands; ++k) {
-      if (walks.of[k].rank)
+      if (at[k] == buffers[k])
         copy_walk<false>(walks.of[k], bytes(k), static_cast<char*>(own[k]), buffers[k], first, count);
     }
   }

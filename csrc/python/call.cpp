@@ -7,7 +7,6 @@
 #endif
 
 namespace tt {
-namespace {
 
 // malloc often maps a block this large afresh, and faulting it in 4 KB at a time costs several times
 // what a kernel does. Huge pages are only a hint: the call's result does not matter.
@@ -20,8 +19,6 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
   madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }
-
-}  // namespace
 
 void Call::use_device(int index) {
   require((index != kHost) == backend_.for_gpu, "this back end", "does not serve the tensors' device");

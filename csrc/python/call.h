@@ -21,6 +21,8 @@ inline bool too_large_to_cache(Operand output, int64_t size) {
   return size * size_of(output.dtype) >= 16 << 20;
 }
 
+void prefer_huge_pages(void* data, size_t bytes);
+
 class Call final : public Context {
  public:
   Call(const Backend& backend, const char* op) : backend_(backend), op_(op) {}

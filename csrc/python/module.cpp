@@ -110,6 +110,12 @@ PYBIND11_MODULE(_C, module) {
         plan.update(backend, device, grad_norm);
       });
 
+  module.def("prefer_huge_pages", [](py::handle object) {
+    const std::optional<Tensor> tensor = Tensor::view(object, false);
+    if (tensor && tensor->device() == kHost && tensor->floating() && tensor->dense())
+      prefer_huge_pages(tensor->data(), tensor->size() * size_of(tensor->dtype()));
+  });
+
   module.attr("cpu") = cpu_backends();
 #if defined(TT_CUDA_ARCHITECTURES)
   module.attr("cuda") = Backend{&tt_cuda_kernels, true};

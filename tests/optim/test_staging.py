@@ -35,7 +35,7 @@ def layouts(draw, rank):
 
 @all_optimizers
 @given(
-    shape=st.sampled_from([(5,), (3, 1, 9), (131, 259), (7, 6, 5, 83), (2, 3, 2, 2, 3, 2)]),
+    shape=st.sampled_from([(5,), (3, 1, 9), (131, 259), (3, 300, 5), (7, 6, 5, 83), (2, 3, 2, 2, 3, 2)]),
     dtype=st.sampled_from(DTYPES),
     data=st.data(),
 )

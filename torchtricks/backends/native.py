@@ -17,6 +17,7 @@ arguments_key = _C.signature
 check_storage = _C.check_storage
 check_tensors = _C.check_tensors
 forms = _C.forms
+prefer_huge_pages = _C.prefer_huge_pages
 
 
 def torch_device(device: int) -> torch.device:

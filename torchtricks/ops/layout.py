@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchtricks.backends.native import prefer_huge_pages
 
 
 def dense_strides(tensor: Tensor) -> tuple[int, ...]:
@@ -21,7 +24,10 @@ def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     shape = tensor.shape
     if 1 in shape and all(n == 1 or a == b for n, a, b in zip(shape, own, strides, strict=True)):
         return tensor
-    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+    copy = tensor.new_empty_strided(shape, strides)
+    if type(copy) is Tensor and not is_dynamo_compiling() and copy.numel() >= 2**20 and copy.is_cpu:
+        prefer_huge_pages(copy)
+    return copy.copy_(tensor)
 
 
 def all_laid_out(strides: Sequence[int], *tensors: Tensor | None) -> list[Any]:
