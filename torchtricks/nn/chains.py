@@ -46,6 +46,8 @@ def may_start(modules: Sequence[Any], start: int, input: Tensor) -> bool:
             return False
     elif first.training:
         least = thresholds.batch_statistics(input, least)
+    else:
+        least = thresholds.frozen_batch_norm(input, least)
     if backends.too_small("Sequential", least, input) or _globally_hooked():
         return False
     return backends.select("Sequential", input) is not None

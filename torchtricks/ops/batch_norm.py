@@ -38,9 +38,8 @@ def batch_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.batch_norm`."""
-    if not training and backends.too_small(
-        "batch_norm", thresholds.frozen_batch_norm(input), input, running_mean, running_var, weight, bias
-    ):
+    least = 0 if training else thresholds.frozen_batch_norm(input, thresholds.FROZEN_BATCH_NORM)
+    if least and backends.too_small("batch_norm", least, input, running_mean, running_var, weight, bias):
         return torch.nn.functional.batch_norm(
             input, running_mean, running_var, weight, bias, training, momentum, eps
         )

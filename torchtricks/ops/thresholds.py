@@ -10,6 +10,7 @@ BATCH_NORM = 2**15
 CHAIN = 2**13  # of modules that one kernel stands in for
 # With no statistics to gather, stock already runs at the cache's speed, unless its inner loop is short.
 FROZEN_BATCH_NORM = 2**18
+BATCH_NORM_INFERENCE = 2**20
 PRELU_INFERENCE = 2**21
 
 
@@ -26,12 +27,11 @@ def batch_statistics(input: Tensor, least: int) -> int:
     return least if type(input) is Tensor and _has_planes(input) else 0
 
 
-def frozen_batch_norm(input: Tensor) -> int:
-    """Stock's backward is not vectorised for half types with the channels innermost."""
-    slow = (
-        is_grad_enabled() and type(input) is Tensor and input.element_size() == 2 and not _has_planes(input)
-    )
-    return 2**10 if slow else FROZEN_BATCH_NORM
+def frozen_batch_norm(input: Tensor, least: int) -> int:
+    """`least` is for calls with a backward. Stock's is not vectorised for half types without planes."""
+    if not is_grad_enabled():
+        return BATCH_NORM_INFERENCE
+    return 2**10 if type(input) is Tensor and input.element_size() == 2 and not _has_planes(input) else least
 
 
 def layer_norm(input: Tensor) -> int:
