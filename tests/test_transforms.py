@@ -178,7 +178,7 @@ def test_make_fx(op, mode):
 
 @deterministic
 def test_torch_func(op):
-    x, w = inputs()
+    x, w = inputs(dtype=torch.float64)  # in float32, stock's long sums round by more than the tolerance
     _, *expected = results(op, x, w)
     assert_close(
         torch.func.grad(
