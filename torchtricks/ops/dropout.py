@@ -70,7 +70,6 @@ def _in_place(input: Tensor, p: float) -> Tensor:
 
 
 def _shared(input: Tensor, mask_shape: Sequence[int], p: float, training: bool, inplace: bool) -> Tensor:
-    backends.check_tensor("dropout", input)
     # The mask is small, and torch's broadcast product already runs at the memory's speed.
     factors = input.new_empty(mask_shape)
     small = backends.too_small("dropout", thresholds.DROPOUT, factors)
@@ -94,6 +93,7 @@ def _channels(
     batch, channels, *_ = input.shape
     if backends.too_small("dropout", sys.maxsize, input) and batch * channels < thresholds.DROPOUT:
         return (torch.feature_dropout_ if inplace else torch.feature_dropout)(input, p, training)
+    backends.check_tensor("dropout", input)
     return _shared(input, (batch, channels) + (1,) * spatial, p, training, inplace)
 
 
@@ -117,8 +117,7 @@ def drop_path(input: Tensor, p: float, training: bool = True) -> Tensor:
     check_probability("drop_path", p)
     if training is False or p == 0:
         return input
-    if not isinstance(input, Tensor):
-        backends.check_tensor("drop_path", input)
+    backends.check_tensor("drop_path", input)
     shape = input.shape
     return _shared(input, (shape[0],) + (1,) * (len(shape) - 1) if shape else (), p, training, False)
 
